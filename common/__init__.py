@@ -1,0 +1,1 @@
+"""What producers and consumers share: the queue protocol, the file format, configs and errors."""

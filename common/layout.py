@@ -1,0 +1,148 @@
+"""The queue directory: its names, and how entries appear in it and leave it.
+
+Paths are plain strings here because these calls are made for every file, and `pathlib` would
+cost as much as the system calls do.
+"""
+
+import errno
+import os
+import re
+import secrets
+import stat
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from .errors import ConfigError, QueueError
+
+SPLITS = ("train", "val")
+DRAFTS, CURSORS, MEMBERS, FAILURES = ".drafts", ".cursors", ".members", ".failures"
+
+# Pieces of the patterns that recognise our own names. Nothing else is ever deleted.
+OWNER = r"([0-9a-f]{20})"
+SPLIT = f"({'|'.join(SPLITS)})"
+TAG = r"([0-9a-f]{12})"
+_FILE = re.compile(rf"([0-9]{{10}}|[1-9][0-9]{{10,}})-{TAG}\.pt")
+_DRAFT = re.compile(rf"{OWNER}\.(?:{SPLIT}\.([0-9]+)\.{TAG}|[0-9a-f]{{8}})\.draft")
+
+GONE = (errno.ENOENT, errno.ESTALE)
+FULL = (errno.ENOSPC, errno.EDQUOT)
+REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EXDEV, errno.EISDIR)
+
+
+def check_split(split: str) -> str:
+    if split not in SPLITS:
+        raise ConfigError(f"unknown split {split!r}. The splits are {' and '.join(SPLITS)}.")
+    return split
+
+
+class FileId(NamedTuple):
+    """The address of a queue file, which decides its contents."""
+
+    split: str
+    file_idx: int
+    tag: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.file_idx:010d}-{self.tag}.pt"
+
+    def __str__(self) -> str:
+        return f"{self.split}/{self.name}"
+
+
+class Draft(NamedTuple):
+    """An unfinished file. The draft of a queue file is also its owner's claim on that file."""
+
+    name: str
+    owner: str
+    file: FileId | None
+
+
+class QueueDir:
+    """One queue directory. Any part of it may vanish at any moment."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.root = os.path.abspath(os.path.expanduser(root))
+        self._access: tuple[int, int] | None = None
+
+    def __str__(self) -> str:
+        return self.root
+
+    def path(self, *parts: object) -> str:
+        return "/".join([self.root, *map(str, parts)])
+
+    def prepare(self) -> None:
+        """Create whatever folders are missing, with the root's group and permissions."""
+        if not os.path.isdir(self.root):
+            os.makedirs(self.root, exist_ok=True)
+            self._share(self.root, 0o2777)
+        root = os.stat(self.root)
+        self._access = (stat.S_IMODE(root.st_mode), root.st_gid)
+        for folder in (*SPLITS, DRAFTS, CURSORS, MEMBERS, FAILURES):
+            with suppress(FileExistsError):
+                os.mkdir(self.path(folder))
+                # Without the sticky bit, since each user deletes what another has made.
+                self._share(self.path(folder), 0o2777)
+
+    def _share(self, entry: str | int, mask: int) -> None:
+        if self._access is not None:
+            mode, group = self._access
+            with suppress(OSError):  # Not in that group, or a filesystem without owners.
+                os.chown(entry, -1, group)
+            with suppress(OSError):
+                os.chmod(entry, mode & mask)
+
+    def names(self, folder: str = "") -> list[str]:
+        """List a folder. Open only names that a listing shows: NFS caches "no such file"."""
+        try:
+            return os.listdir(self.path(folder))
+        except OSError as error:
+            if error.errno in GONE:
+                return []
+            raise
+
+    def files(self, split: str) -> set[FileId]:
+        matches = map(_FILE.fullmatch, self.names(split))
+        return {FileId(split, int(match[1]), match[2]) for match in matches if match}
+
+    def has(self, file: FileId) -> bool:
+        return file.name in self.names(file.split)
+
+    def drafts(self) -> list[Draft]:
+        return [
+            Draft(match[0], match[1], FileId(match[2], int(match[3]), match[4]) if match[2] else None)
+            for match in map(_DRAFT.fullmatch, self.names(DRAFTS))
+            if match
+        ]
+
+    def draft_path(self, owner: str, file: FileId | None = None) -> str:
+        subject = ".".join(map(str, file)) if file else secrets.token_hex(4)
+        return self.path(DRAFTS, f"{owner}.{subject}.draft")
+
+    def create(self, path: str) -> BinaryIO:
+        """Open a new file that everyone who may use the queue can use."""
+        file = open(path, "xb")  # noqa: SIM115
+        self._share(file.fileno(), 0o666)
+        return file
+
+    def publish(self, data: bytes, path: str, owner: str) -> None:
+        """Show `path` whole or not at all. A killed writer leaves at most a draft."""
+        draft = self.draft_path(owner)
+        try:
+            with self.create(draft) as file:
+                file.write(data)
+            os.rename(draft, path)
+        finally:
+            remove(draft)
+
+    def unusable(self, error: OSError) -> QueueError:
+        return QueueError(
+            f"cannot use {self.root} as a queue: {error}. Producers and trainers both need a "
+            "directory that they can write to; change its permissions or choose another."
+        )
+
+
+def remove(path: str) -> None:
+    """Delete one name, never a link's target. Someone else may have been first."""
+    with suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,53 @@
+"""`meta.pkl`: what the stream is."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from . import records
+from .errors import QueueError
+from .layout import QueueDir
+from .stream import FORMAT_VERSION, digest
+
+META = "meta.pkl"
+
+
+def read_meta(queue: QueueDir) -> dict[str, Any] | None:
+    """Return the queue's description, or None if it is missing, damaged or someone else's."""
+    try:
+        meta = records.read(queue.path(META)) if META in queue.names() else None
+    except OSError:
+        return None
+    if meta is not None and meta.get("format_version") != FORMAT_VERSION:
+        raise QueueError(
+            f"{queue.path(META)} has format version {meta.get('format_version')}, and this release "
+            f"reads version {FORMAT_VERSION}. Upgrade batchspool, or use another queue directory."
+        )
+    return meta
+
+
+def write_meta(queue: QueueDir, meta: Mapping[str, Any], owner: str) -> None:
+    """Publish `meta`. A `meta.pkl` that batchspool did not write is kept under another name."""
+    path = queue.path(META)
+    if META in queue.names():
+        try:
+            with open(path, "rb") as file:
+                old = file.read()
+        except OSError:
+            old = b"?"
+        if old and records.MARK not in old:
+            os.rename(path, f"{path}.{digest(old.hex())[:8]}.kept")
+    # The mark comes first so that a truncated copy is still recognised as ours.
+    record = {"format": records.MARK.decode(), **meta}
+    queue.publish(records.encode(record), path, owner)
+
+
+def card_of(meta: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the part of `meta` that a process shows to the others."""
+    keys = ("fingerprint", "stream", "contract", "code", "first_files", "max_backlog_files")
+    return {key: meta[key] for key in keys}
+
+
+def same_edition(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Say whether two metas or cards describe one stream made by the same code."""
+    return all(one[key] == other[key] for key in ("fingerprint", "contract", "code", "first_files"))

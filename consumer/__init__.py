@@ -1,0 +1,27 @@
+"""The trainer's side of the queue."""
+
+from ..common.errors import (
+    BatchspoolError,
+    ControlsError,
+    DamagedFileError,
+    QueueError,
+    QueueTimeoutError,
+    StreamMismatchError,
+)
+from ..common.stream import Stream
+from ..common.text import TextCodec
+from .dataset import DatasetConsumer
+from .device import Batch
+
+__all__ = [
+    "Batch",
+    "BatchspoolError",
+    "ControlsError",
+    "DamagedFileError",
+    "DatasetConsumer",
+    "QueueError",
+    "QueueTimeoutError",
+    "Stream",
+    "StreamMismatchError",
+    "TextCodec",
+]

@@ -1,0 +1,225 @@
+"""`DatasetConsumer`: the trainer's handle on a queue."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from time import perf_counter
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from pydantic_core import from_json, to_json
+
+from ..common.cursors import ENDLESS
+from ..common.errors import ConfigError, QueueError
+from ..common.layout import SPLITS, QueueDir, check_split
+from ..common.memory import reuse_large_buffers
+from ..common.stream import FORMAT_VERSION, Stream
+from .device import Batch, Device
+from .feed import Feed
+from .link import Link
+from .state import check_controls, check_index, parse_state
+
+
+class DatasetConsumer:
+    """Blocks on, verifies, loads and deletes a queue's files. Use it from one thread.
+
+    Args:
+        queue: The queue directory. It is created if missing.
+        device: Where batches are delivered.
+        rank, world_size: The data-parallel position. They default to torch.distributed's, then to
+            `RANK` and `WORLD_SIZE`. At index `i`, this consumer takes batch `i + rank`.
+        timeout_s: Bounds a wait during which no producer is alive. None waits for ever.
+        expect: Values that `meta` must have, such as `{"block_size": 1024}`.
+        stream: The only stream to accept, from `batchspool.producers.stream_of(config)`.
+    """
+
+    def __init__(
+        self,
+        queue: str | os.PathLike[str] = "queue",
+        *,
+        device: str | int | torch.device = "cpu",
+        rank: int | None = None,
+        world_size: int | None = None,
+        timeout_s: float | None = 300.0,
+        expect: Mapping[str, Any] | None = None,
+        stream: Stream | None = None,
+    ) -> None:
+        self.rank, self.world_size = _place(rank, world_size)
+        if timeout_s is not None and not timeout_s >= 0:
+            raise ConfigError(f"timeout_s must be None or at least 0, not {timeout_s!r}")
+        self._device = Device(device)
+        self._link = Link(QueueDir(queue), timeout_s, dict(expect or {}), stream)
+        self._pid = os.getpid()
+        self._starts = dict.fromkeys(SPLITS, 0)  # The position of a split that has no feed.
+        self._controls: dict[str, Any] = {}
+        self._feeds: dict[str, Feed] = {}
+        self._evaluations: set[Feed] = set()
+        self._anchored: set[str] = set()
+        self._batches, self._wait_s = 0, 0.0
+        self._first_use: float | None = None
+        self._finalizer = weakref.finalize(
+            self, _close, self._pid, self._link, self._feeds, self._evaluations
+        )
+        reuse_large_buffers()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop the threads and leave the queue. `state_dict` and `stats` still work."""
+        self._finalizer()
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """The stream's description. Blocks until a producer has given one."""
+        if self._link.meta is None:
+            self._check_usable()
+        return self._link.bind()
+
+    def get_batch(self, split: str = "train") -> Batch:
+        """Return this rank's next batch, blocking for it. The tensors are the caller's to change."""
+        feed = self._feeds.get(split)
+        if feed is None or self._pid != os.getpid():
+            controls = self._controls if check_split(split) == "train" else {}
+            feed = self._feeds[split] = self._open(split, self._starts[split], ENDLESS, controls)
+        try:
+            batch = feed.take()
+        except Exception:
+            if feed.failed:
+                self._restart(split, self._position(split))  # So that the caller can try again.
+            raise
+        self._batches += 1
+        return batch
+
+    def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
+        """Yield this rank's share of batches 0 to `count - 1`. The saved state does not change."""
+        return self._evaluate(check_split(split), check_index(count, "count"))
+
+    def _evaluate(self, split: str, count: int) -> Iterator[Batch]:
+        if split not in self._anchored:
+            self._check_usable()
+            # This cursor never moves, so the first files stay in place for the next evaluation.
+            self._link.open_cursor(split, range(self.rank, ENDLESS, self.world_size), {})
+            self._anchored.add(split)
+        feed = self._open(split, 0, count, {})
+        self._evaluations.add(feed)
+        try:
+            while feed.next_batch < count:
+                self._check_usable()
+                batch = feed.take()
+                self._batches += 1
+                yield batch
+        finally:
+            if self._pid == os.getpid():
+                self._evaluations.discard(feed)
+                self._retire(feed)
+
+    def seek(self, split: str, index: int) -> None:
+        """Make `index` the position of a split: rank `r` next receives batch `index + r`."""
+        self._check_usable()
+        if check_index(index, "index") != self._position(check_split(split)):
+            self._restart(split, int(index))
+
+    def steer(self, controls: Mapping[str, Any]) -> None:
+        """Build `train` batches with these controls from the next one on. Call it on every rank."""
+        self._check_usable()
+        controls = check_controls(controls)
+        if controls != self._controls:
+            self._controls = controls
+            self._restart("train", self._position("train"))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the position after the batches handed out: small, JSON-able, the same on every rank."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "stream": from_json(to_json(self.meta["stream"])),
+            "positions": {split: self._position(split) for split in SPLITS},
+            "controls": from_json(to_json(self._controls)),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Go on from a saved state, at any world size. Does not block.
+
+        State from another stream is refused, here or at the next use, unless `strict` is false.
+        """
+        self._check_usable()
+        saved = parse_state(state)
+        if strict:
+            self._link.insist_on(Stream(saved.stream))
+        self.steer(saved.controls)
+        for split in SPLITS:
+            self.seek(split, saved.positions.get(split, 0))
+
+    def stats(self) -> dict[str, float]:
+        """Return totals since the first request for a batch. `wait_s` is time blocked on files."""
+        wait_s = self._wait_s + sum(f.wait_s for f in (*self._feeds.values(), *self._evaluations))
+        elapsed_s = 0.0 if self._first_use is None else perf_counter() - self._first_use
+        return {
+            "batches": self._batches,
+            **{key: self._link.counts[key] for key in ("files_read", "bytes_read", "damaged_files")},
+            "wait_s": wait_s,
+            "elapsed_s": elapsed_s,
+            "wait_share": wait_s / elapsed_s if elapsed_s else 0.0,
+        }
+
+    def _position(self, split: str) -> int:
+        feed = self._feeds.get(split)
+        return self._starts[split] if feed is None else feed.next_batch - self.rank
+
+    def _open(self, split: str, index: int, stop: int, controls: Mapping[str, Any]) -> Feed:
+        self._check_usable()
+        batches = range(index + self.rank, stop, self.world_size)
+        feed = Feed(self._link, self._device, split, batches, controls)
+        self._first_use = self._first_use or perf_counter()
+        return feed
+
+    def _restart(self, split: str, index: int) -> None:
+        """Move a split. If it is in use, producers hear of the new position at once."""
+        self._starts[split] = index
+        if (old := self._feeds.pop(split, None)) is not None:
+            try:
+                if not old.failed:
+                    controls = self._controls if split == "train" else {}
+                    self._feeds[split] = self._open(split, index, ENDLESS, controls)
+            finally:
+                self._retire(old)
+
+    def _retire(self, feed: Feed) -> None:
+        feed.close()
+        self._wait_s += feed.wait_s
+
+    def _check_usable(self) -> None:
+        if self._pid != os.getpid():
+            raise QueueError(
+                "this DatasetConsumer was created before a fork, and using it here would repeat "
+                "batches. Use it in the trainer's own process, not inside a DataLoader worker."
+            )
+        if not self._finalizer.alive:
+            raise QueueError("the consumer was closed")
+
+
+def _close(pid: int, link: Link, feeds: dict[str, Feed], evaluations: set[Feed]) -> None:
+    if pid == os.getpid():
+        for feed in feeds.values():
+            feed.close(keep_cursor=True)
+        for feed in list(evaluations):
+            feed.close()
+        link.close()
+
+
+def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        default_rank, default_size = dist.get_rank(), dist.get_world_size()
+    else:
+        default_rank = int(os.environ.get("RANK", "0"))
+        default_size = int(os.environ.get("WORLD_SIZE", "1"))
+    size = default_size if world_size is None else check_index(world_size, "world_size")
+    if rank is None:
+        rank = default_rank if size > 1 else 0
+    if check_index(rank, "rank") >= size:
+        raise ConfigError(f"rank must be below world_size, but they are {rank} and {size}")
+    return int(rank), size

@@ -1,0 +1,162 @@
+"""A consumer's membership of a queue: which stream it is bound to, and the entries it shows."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..common import records
+from ..common.cursors import Cursor, list_cursors, window
+from ..common.entries import Entry
+from ..common.errors import StreamMismatchError
+from ..common.layout import CURSORS, REFUSED, FileId, QueueDir, remove
+from ..common.members import Member, Peer, Roster, State, present, window_files
+from ..common.meta import card_of, read_meta, same_edition
+from ..common.stream import Stream, differences, tag_of
+from ..common.waiting import Backoff
+from .patience import Patience
+
+
+class Link:
+    def __init__(
+        self,
+        queue: QueueDir,
+        timeout_s: float | None,
+        expect: Mapping[str, Any],
+        stream: Stream | None,
+    ) -> None:
+        self.queue, self.roster = queue, Roster(queue)
+        self.meta: dict[str, Any] | None = None
+        self.counts: Counter[str] = Counter()
+        self._timeout_s, self._expect = timeout_s, expect
+        self._named = {"this config": stream} if stream else {}
+        self._serials = itertools.count()
+        try:
+            queue.prepare()
+        except OSError as error:
+            if error.errno in REFUSED or isinstance(error, FileExistsError):
+                raise queue.unusable(error) from None
+        self._member = Member(queue, State.WAITING)
+        try:
+            with self._writing():
+                self._member.announce(State.WAITING)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for entry in list(self._member.entries):
+            entry.close(keep=True)  # A window stays where its last cursor left it.
+        self._member.close()
+
+    def insist_on(self, stream: Stream) -> None:
+        """Accept only the stream of a restored state. Raises now if the queue is known to differ."""
+        named = {**self._named, "the saved state": stream}
+        if self.meta is not None:
+            self._refuse_other(self.meta["stream"], named)
+        else:
+            for producer in self._producers():
+                self._refuse_other(producer["stream"], named)
+        self._named = named
+
+    def bind(self) -> dict[str, Any]:
+        """Return the stream's description, waiting until one can be trusted."""
+        if self.meta is None:
+            patience, backoff = self.patience(None), Backoff(shortest_s=0.005)
+            while (meta := self._trusted_meta()) is None:
+                patience.check()
+                time.sleep(backoff.next_s())
+            self._check_expectations(meta)
+            with self._writing():
+                self._member.announce(State.BOUND, card_of(meta))
+            self.meta = meta
+        return self.meta
+
+    def patience(self, file: FileId | None) -> Patience:
+        return Patience(self.queue, self.roster, self.meta, file, self._timeout_s)
+
+    def _producers(self) -> list[Mapping[str, Any]]:
+        peers = self.roster.look(max_age_s=0).values()
+        return [peer.card for peer in peers if peer.serving and peer.alive and peer.card]
+
+    def _trusted_meta(self) -> dict[str, Any] | None:
+        producers = self._producers()
+        for producer in producers:
+            self._refuse_other(producer["stream"], self._named)
+        meta = read_meta(self.queue) if producers or self._named else None
+        if meta is None:
+            return None
+        if producers:
+            return meta if any(same_edition(meta, producer) for producer in producers) else None
+        is_named = all(
+            stream.fingerprint == meta["fingerprint"] and stream.code in (None, meta["code"])
+            for stream in self._named.values()
+        )
+        return meta if is_named else None
+
+    def _refuse_other(self, served: dict[str, Any], named: Mapping[str, Stream]) -> None:
+        for source, stream in named.items():
+            if found := differences(stream.settings, served, source, "the queue"):
+                advice = (
+                    "Give both sides the same settings, or use another queue directory."
+                    if source == "this config"
+                    else "Produce with the saved settings or, to go on regardless at the saved "
+                    "position, call load_state_dict(state, strict=False) "
+                    "(the reference trainer: --set train.allow_new_stream=true)."
+                )
+                raise StreamMismatchError(f"{self.queue} serves another stream: {found}. {advice}")
+
+    def _check_expectations(self, meta: Mapping[str, Any]) -> None:
+        offered = {**meta["stream"], **meta}
+        for key, value in self._expect.items():
+            if key not in offered or offered[key] != value:
+                found = f"has {offered[key]!r}" if key in offered else "has no such key"
+                raise StreamMismatchError(
+                    f"the trainer expects {key} = {value!r}, but the stream in {self.queue} {found}. "
+                    "Change the producer's config or `expect`."
+                )
+
+    def open_cursor(self, split: str, batches: range, controls: Mapping[str, Any]) -> tuple[Cursor, Entry]:
+        """Ask the producers for `batches` of a split."""
+        tag = tag_of(self.bind()["fingerprint"], controls)
+        serial = next(self._serials)
+        cursor = Cursor(self._member.id, serial, split, batches.start, batches.step, batches.stop, tag)
+        content = records.encode(dict(controls)) if controls else b""
+        entry = Entry(self.queue, CURSORS, cursor.key, content)
+        self.move_cursor(cursor, entry)
+        self._member.entries.add(entry)
+        return cursor, entry
+
+    def move_cursor(self, cursor: Cursor, entry: Entry) -> None:
+        with self._writing():
+            entry.show(cursor.state)
+
+    def close_cursor(self, entry: Entry) -> None:
+        self._member.entries.discard(entry)
+        entry.close()
+
+    def release(self, files: list[FileId]) -> None:
+        """Delete files that this consumer has passed, unless a live cursor still wants them."""
+        meta = self.bind()
+        cursors = list_cursors(self.queue)
+        peers: Mapping[str, Peer] = self.roster.look()
+        count = window_files(peers, meta["max_backlog_files"])
+        windows = [
+            window(cursor, meta["batches_per_file"], count)
+            for cursor in cursors
+            if present(peers, cursor.owner)
+        ]
+        for file in files:
+            if not any(file in wanted for wanted in windows):
+                remove(self.queue.path(file))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Leave passing trouble, such as a full disk, to the heartbeat, which writes entries again."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in REFUSED:
+                raise self.queue.unusable(error) from None

@@ -1,0 +1,92 @@
+"""No silent waits: say what is awaited and why, and give up when it cannot come."""
+
+import logging
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ..common.errors import ControlsError, QueueTimeoutError, StreamMismatchError
+from ..common.failures import read_note
+from ..common.layout import FileId, QueueDir
+from ..common.members import Peer, Roster, State
+from ..common.stream import differences
+
+log = logging.getLogger("batchspool")
+
+QUIET_S = 3.0
+REPEAT_S = 60.0
+
+
+class Patience:
+    """One wait, for `file` or, without one, for the stream's description."""
+
+    def __init__(
+        self,
+        queue: QueueDir,
+        roster: Roster,
+        meta: Mapping[str, Any] | None,
+        file: FileId | None,
+        timeout_s: float | None,
+    ) -> None:
+        self._queue, self._roster, self._meta = queue, roster, meta
+        self._file, self._timeout_s = file, timeout_s
+        self._started = self._producer_seen = self._said_at = time.monotonic()
+        self._said = ""
+
+    def check(self) -> None:
+        """Call this now and then while waiting. It logs a long wait, and raises on a hopeless one."""
+        now = time.monotonic()
+        producers = [peer for peer in self._roster.look().values() if peer.alive and not peer.is_trainer]
+        if producers:
+            self._producer_seen = now
+        self._refuse_hopeless(producers)
+        subject = self._queue.path(self._file) if self._file else f"a stream in {self._queue}"
+        if self._timeout_s is not None and now - self._producer_seen > self._timeout_s:
+            raise QueueTimeoutError(
+                f"gave up waiting for {subject} after {self._timeout_s:g} s (timeout_s): "
+                f"{self._reason(producers)}"
+            )
+        if now - self._started > QUIET_S and now - self._said_at > 1:
+            reason = self._reason(producers)
+            if reason != self._said or now - self._said_at > REPEAT_S:
+                log.warning("Waiting %.0f s for %s: %s", now - self._started, subject, reason)
+                self._said, self._said_at = reason, now
+
+    def _refuse_hopeless(self, producers: list[Peer]) -> None:
+        if self._meta is None or self._file is None:
+            return
+        if (rejection := read_note(self._queue, tag=self._file.tag)) is not None:
+            raise ControlsError(rejection)
+        cards = [peer.card for peer in producers if peer.serving and peer.card]
+        ours = (self._meta["fingerprint"], self._meta["contract"])
+        if cards and all((card["fingerprint"], card["contract"]) != ours for card in cards):
+            found = differences(self._meta["stream"], cards[0]["stream"], "this trainer", "the queue")
+            raise StreamMismatchError(
+                f"{self._queue} now serves another stream: "
+                f"{found or 'its batch schema or vocabulary differs'}. "
+                "Restart the producer as it was, or restart the trainer."
+            )
+
+    def _reason(self, producers: list[Peer]) -> str:
+        if not any(peer.serving for peer in producers) and (crash := read_note(self._queue)):
+            return f"the provider crashed. Mend it and start the producer again.\n{crash}"
+        if not producers:
+            return "no producer is running on this queue. Start one with `batchspool produce CONFIG`."
+        responding = [peer for peer in producers if not peer.silent]
+        if not responding:
+            return f"the {producers[0]} does not respond: it is stopped, or its provider is hung."
+        for peer in responding:
+            if peer.state == State.FULL:
+                return f"the {peer} reports that the disk is full."
+        claims = {draft.owner: draft.file for draft in self._queue.drafts() if draft.file}
+        builders = [peer for peer in responding if peer.id in claims]
+        if builders:
+            peer = min(builders, key=lambda peer: claims[peer.id] != self._file)
+            file = "it" if claims[peer.id] == self._file else "another file"
+            return f"the {peer} is still building {file}: its provider is slow or hung."
+        if not any(peer.serving for peer in responding):
+            return (
+                f"the {responding[0]} is still loading its data or building its first files. "
+                "If that should be quick, its provider is hung."
+            )
+        return f"the {responding[0]} is running but has not published it."

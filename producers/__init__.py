@@ -1,0 +1,29 @@
+"""The producer's side of the queue: providers say what a batch is, and `produce` serves it."""
+
+from ..common.config import load_config
+from ..common.errors import BatchspoolError, ConfigError, CorpusError, ProviderError
+from .base import DataProviderBase, FileRequest
+from .char_diffusion import CharDiffusion
+from .identity import NOT_CONTENT
+from .loading import load_provider, stream_of
+from .selectors import Selection, Selector
+from .serving.loop import produce
+from .windows import Windows
+
+__all__ = [
+    "NOT_CONTENT",
+    "BatchspoolError",
+    "CharDiffusion",
+    "ConfigError",
+    "CorpusError",
+    "DataProviderBase",
+    "FileRequest",
+    "ProviderError",
+    "Selection",
+    "Selector",
+    "Windows",
+    "load_config",
+    "load_provider",
+    "produce",
+    "stream_of",
+]

@@ -1,0 +1,194 @@
+"""`DataProviderBase`: a provider says what a batch is; seeding, checking and narrowing happen here."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+import numpy as np
+import torch
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from ..common import schema as schemas
+from ..common.errors import ConfigError, ProviderError
+from ..common.files import MAX_FILE_BYTES
+from ..common.layout import check_split
+from ..common.settings import Settings, folder_of, locate, validate
+from ..common.stream import Stream
+from .columns import Columns, Value, as_values, infer_schema
+from .identity import NOT_CONTENT, code_hash, content_of, name_of
+from .randomness import global_generators_kept, seed_all
+
+
+@dataclass(frozen=True)
+class FileRequest:
+    """Everything that a file's contents may depend on, besides the provider's settings."""
+
+    split: str
+    file_idx: int
+    rows: int
+    """`batches_per_file * batch_size`."""
+    rng: np.random.Generator
+    controls: Mapping[str, Any]
+    """What the trainer has set with `steer`. Raise `ValueError` to reject them."""
+
+    @property
+    def first_row(self) -> int:
+        """The number of this file's first row within its split."""
+        return self.file_idx * self.rows
+
+    def accept_controls(self, *known: str) -> None:
+        """Reject controls with any other key."""
+        if unknown := sorted(self.controls.keys() - set(known)):
+            raise ValueError(f"unknown controls {unknown}; this stream takes {list(known) or 'none'}")
+
+
+def schema(**fields: tuple[Any, ...]) -> list[dict[str, Any]]:
+    """Return a `batch_schema` from `name=(dtype, *row_shape)`."""
+    return [{"name": key, "dtype": spec[0], "shape": list(spec[1:])} for key, spec in fields.items()]
+
+
+class DataProviderBase:
+    """Subclass this and define `sample_batch`, or `sample_file` to build a whole file at once.
+
+    A file must depend only on the settings and on its request. Keep no state between calls.
+    """
+
+    class Config(Settings):
+        """Subclass this, as a nested `Config`, to add settings."""
+
+        seed: int = Field(0, ge=0, description="Another seed gives another stream.")
+        batch_size: int = Field(16, ge=1, description="Rows in a batch, for each rank.")
+        block_size: int = Field(1024, ge=1, description="Tokens in a row.")
+        batches_per_file: int = Field(100, ge=1, le=1_000_000, description="Batches in a queue file.")
+        max_backlog_files: Annotated[int, NOT_CONTENT] = Field(
+            8, ge=1, le=10_000, description="Files kept ready for each trainer and split."
+        )
+
+        @property
+        def rows_per_file(self) -> int:
+            return self.batches_per_file * self.batch_size
+
+        @field_validator("*")
+        @classmethod
+        def _locate_paths(cls, value: Any, info: ValidationInfo) -> Any:
+            if isinstance(value, list | tuple) and all(isinstance(item, Path) for item in value):
+                return type(value)(locate(item, folder_of(info)) for item in value)
+            return locate(value, folder_of(info)) if isinstance(value, Path) else value
+
+        @model_validator(mode="after")
+        def _check_file_size(self) -> Self:
+            if (tokens := self.rows_per_file * self.block_size) > MAX_FILE_BYTES:
+                raise ValueError(
+                    f"batches_per_file * batch_size * block_size is {tokens:,} tokens, and a queue "
+                    f"file holds at most {MAX_FILE_BYTES:,} bytes; lower batches_per_file"
+                )
+            return self
+
+    reproducible: ClassVar[bool] = True
+    """Set to False if files cannot be exact. Resuming or repairing then gives fresh draws."""
+
+    config: Config
+
+    def __init__(self, config: Config | None = None, /, **settings: Any) -> None:
+        if config is not None and settings:
+            raise ConfigError("give a provider either a Config or keyword settings, not both")
+        self.config = config or validate(self.Config, settings)
+        with global_generators_kept():
+            seed_all(self.config.seed, "setup", 0)
+            self.setup()
+
+    def setup(self) -> None:
+        """Load data or a model. This runs once in each worker."""
+
+    def build_meta(self) -> dict[str, Any]:
+        """Return builtin values for `meta.pkl`. `batch_schema` is inferred if it is absent."""
+        return {}
+
+    def sample_batch(self, split: str, rng: np.random.Generator) -> Mapping[str, Any]:
+        """Return arrays or tensors of `batch_size` rows, drawing only from `rng`."""
+        raise ProviderError(f"{type(self).__name__} must define sample_batch or sample_file")
+
+    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
+        """Return arrays or tensors of `request.rows` rows. By default, batches from `sample_batch`."""
+        batches = [
+            {name: _copy(value) for name, value in batch.items()} for batch in self._batches(request)
+        ]
+        return {name: _join([batch[name] for batch in batches]) for name in batches[0]}
+
+    @classmethod
+    def content_settings(cls, config: Any) -> dict[str, Any]:
+        """Return what the fingerprint covers, as JSON-able values. A `Path` counts by its content."""
+        always = {"seed", "batch_size", "block_size", "batches_per_file"}
+        return {"provider": name_of(cls), **config.model_dump(include=always), **content_of(config)}
+
+    @classmethod
+    def stream(cls, config: Config) -> Stream:
+        return Stream(cls.content_settings(config), code_hash(cls, config))
+
+    @cached_property
+    def own_meta(self) -> dict[str, Any]:
+        meta = self.build_meta()
+        if not isinstance(meta, dict):
+            raise ProviderError(f"build_meta must return a dict, not {type(meta).__name__}")
+        return meta
+
+    @cached_property
+    def fields(self) -> list[schemas.Field]:
+        """The batch schema. If `build_meta` gives none, it is empty until something has been built."""
+        entries = self.own_meta.get("batch_schema", [])
+        try:
+            return schemas.parse_schema(entries)
+        except (KeyError, TypeError, ValueError) as error:
+            raise ProviderError(
+                f"batch_schema must be a list of dicts with a name, a dtype and the shape of one row, "
+                f"not {entries!r} ({error})"
+            ) from None
+
+    def build_file(
+        self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """Return a file's tensors in their stored types. This reseeds the global generators."""
+        fields, rows = self.fields, self.config.rows_per_file
+        rng = seed_all(self.config.seed, check_split(split), file_idx)
+        request = FileRequest(split, file_idx, rows, rng, controls or {})
+        if type(self).sample_file is DataProviderBase.sample_file:
+            method, parts = "sample_batch", self._batches(request)
+        else:
+            method = "sample_file"
+            parts = iter([as_values(self.sample_file(request), rows, method)])
+        first = next(parts)
+        self.fields = fields or infer_schema(first)
+        columns = Columns(self.fields, rows, method)
+        columns.add(first)
+        for part in parts:
+            columns.add(part)
+        return columns.tensors()
+
+    def batch(
+        self, split: str, index: int, controls: Mapping[str, Any] | None = None
+    ) -> dict[str, torch.Tensor]:
+        """Return one batch as a consumer would receive it, with no queue. It builds the batch's file."""
+        if index < 0:
+            raise ConfigError(f"a batch index is at least 0, not {index}")
+        file_idx, within = divmod(index, self.config.batches_per_file)
+        with global_generators_kept():
+            tensors = self.build_file(split, file_idx, controls)
+        rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)
+        return {f.name: tensors[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
+
+    def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:
+        if type(self).sample_file is DataProviderBase.sample_file:
+            request.accept_controls()
+        for _ in range(self.config.batches_per_file):
+            batch = self.sample_batch(request.split, request.rng)
+            yield as_values(batch, self.config.batch_size, "sample_batch")
+
+
+def _copy(value: Value) -> Value:
+    return value.clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
+def _join(values: list[Any]) -> Value:
+    return torch.cat(values) if isinstance(values[0], torch.Tensor) else np.concatenate(values)

@@ -1,0 +1,151 @@
+"""Check what a provider returns against the batch schema, and gather it in the narrowest types."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..common.errors import ProviderError
+from ..common.files import MAX_FILE_BYTES
+from ..common.schema import INTEGERS, SIGNED, Field, narrowest
+
+Value = NDArray[Any] | torch.Tensor
+
+
+@cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
+    try:
+        return torch.empty(0, dtype=dtype).numpy().dtype
+    except TypeError:  # bfloat16 and the 8-bit floats.
+        return None
+
+
+def as_values(result: object, rows: int, method: str) -> dict[str, Value]:
+    """Return a provider's result as arrays of `rows` rows, or as tensors if NumPy lacks their type."""
+    if not isinstance(result, Mapping) or not result:
+        found = "an empty one" if isinstance(result, Mapping) else type(result).__name__
+        raise ProviderError(f"{method} must return a dict of arrays or tensors, not {found}")
+    values: dict[str, Value] = {}
+    for name, value in result.items():
+        if type(name) is not str:
+            raise ProviderError(f"{method} must name its fields with strings, not {name!r}")
+        if isinstance(value, torch.Tensor):
+            value = value.numpy(force=True) if _numpy_dtype(value.dtype) else value.detach().cpu()
+        else:
+            try:
+                value = np.asarray(value)
+            except ValueError:
+                raise ProviderError(
+                    f"{method} returned rows of different lengths in {name!r}. Pad them to one length."
+                ) from None
+            if value.dtype.kind not in "biufc":
+                raise ProviderError(f"{method} returned {value.dtype} in {name!r}; fields hold numbers")
+        if value.shape[:1] != (rows,) or 0 in value.shape:
+            raise ProviderError(
+                f"{method} returned {name!r} with shape {tuple(value.shape)}, "
+                f"but every field needs {rows} rows, none of them empty"
+            )
+        values[name] = value
+    return values
+
+
+def infer_schema(values: Mapping[str, Value]) -> list[Field]:
+    def dtype_of(value: Value) -> torch.dtype:
+        if isinstance(value, torch.Tensor):
+            return value.dtype
+        return torch.from_numpy(np.empty(0, value.dtype.name)).dtype
+
+    return [Field(name, dtype_of(value), tuple(value.shape[1:])) for name, value in values.items()]
+
+
+class Columns:
+    """The tensors of one file, filled a batch at a time, while each is in cache, or all at once."""
+
+    def __init__(self, fields: Sequence[Field], rows: int, method: str) -> None:
+        self._columns = {field.name: _Column(field, rows, method) for field in fields}
+        self._method = method
+
+    def add(self, values: Mapping[str, Value]) -> None:
+        if values.keys() != self._columns.keys():
+            raise ProviderError(
+                f"{self._method} returned the fields {list(values)}, but the stream has "
+                f"{list(self._columns)}. Every batch of every split needs the same fields."
+            )
+        for name, column in self._columns.items():
+            column.add(values[name])
+        check_file_size(sum(column.data.nbytes for column in self._columns.values()))
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: column.tensor() for name, column in self._columns.items()}
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise ProviderError(
+            f"a queue file would take at least {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}. "
+            "Lower batches_per_file."
+        )
+
+
+class _Column:
+    def __init__(self, field: Field, rows: int, method: str) -> None:
+        self.field, self._method = field, method
+        self.data: NDArray[Any] = np.empty(0)
+        self._shape, self._filled = (rows, *field.shape), 0
+        self._dtype = _numpy_dtype(field.dtype)
+        self._low = self._high = 0
+
+    def add(self, value: Value) -> None:
+        if value.shape[1:] != self.field.shape:
+            raise self._mismatch(f"rows of shape {tuple(value.shape[1:])}", self.field.shape)
+        array, dtype = self._as_array(value)
+        check_file_size(math.prod(self._shape) * dtype.itemsize)
+        if len(array) == self._shape[0]:
+            self.data = np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
+            return
+        if not self._filled:
+            self.data = np.empty(self._shape, dtype)
+        elif dtype != self.data.dtype:
+            self.data = self.data.astype(dtype)
+        self.data[self._filled : self._filled + len(array)] = array
+        self._filled += len(array)
+
+    def tensor(self) -> torch.Tensor:
+        tensor = torch.from_numpy(self.data)
+        return tensor.view(self.field.dtype) if self._dtype is None else tensor
+
+    def _as_array(self, value: Value) -> tuple[NDArray[Any], np.dtype[Any]]:
+        """Return the values, and the type in which they and all earlier ones are to be stored."""
+        if self._dtype is None:  # Carried as integers of the same width.
+            tensor = torch.as_tensor(value).to(self.field.dtype)
+            array = tensor.view(SIGNED[tensor.element_size()]).numpy()
+            return array, array.dtype
+        array = value.float().numpy() if isinstance(value, torch.Tensor) else value
+        if self.field.dtype not in INTEGERS:
+            if array.dtype.kind != self._dtype.kind:
+                raise self._mismatch(array.dtype, self._dtype)
+            return array, self._dtype
+        if array.dtype.kind not in "iub":
+            raise self._mismatch(array.dtype, self._dtype)
+        if array.dtype != np.int8 or self._dtype.kind == "u":
+            self._low, self._high = min(self._low, int(array.min())), max(self._high, int(array.max()))
+        limits = _limits(self._dtype)
+        if self._low < limits[0] or self._high > limits[1]:
+            raise self._mismatch(f"values from {self._low} to {self._high}", self._dtype)
+        narrow = narrowest(self._low, self._high)
+        return array, narrow if narrow.itemsize < self._dtype.itemsize else self._dtype
+
+    def _mismatch(self, found: object, wanted: object) -> ProviderError:
+        return ProviderError(
+            f"{self._method} returned {found} in {self.field.name!r}, but the stream has {wanted} "
+            "there. Every batch of every split needs the same shapes and types."
+        )
+
+
+@cache
+def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max

@@ -1,0 +1,78 @@
+"""The settings that say where a corpus is and how to read it."""
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from ...common.settings import folder_of, locate
+from ..base import DataProviderBase
+from .hub import tokenizer_hash
+from .named import PYTHON_DOCS
+from .sources import SomeSources, Sources
+
+OWN_TOKENIZERS = ("chars", "bytes")
+
+
+class FileSettings(DataProviderBase.Config):
+    """What every provider that reads files has."""
+
+    corpus: SomeSources = Field(
+        (PYTHON_DOCS,), description="A name, a file, a directory, a glob, or a list of them."
+    )
+    val_corpus: Sources = Field((), description="A separate corpus for validation.")
+    val_fraction: float = Field(
+        0.1, gt=0, lt=1, description="Share held out for validation, if there is no val_corpus."
+    )
+    tokenizer: str = Field(
+        "chars", description="`chars`, `bytes`, a Hugging Face name, or a tokenizer.json or its folder."
+    )
+    encoding: str = Field("utf-8", description="Of text and JSON files.")
+
+    @field_validator("tokenizer", mode="before")
+    @classmethod
+    def _locate_tokenizer(cls, name: Any, info: ValidationInfo) -> Any:
+        if isinstance(name, Path) or (isinstance(name, str) and name and name not in OWN_TOKENIZERS):
+            path = locate(name, folder_of(info))
+            if path.exists() or path.suffix == ".json" or str(name).startswith((".", "~", "/")):
+                return str(path)
+        return name
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError:
+            raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from None
+        return codecs.lookup(encoding).name.removesuffix("-sig")
+
+    @model_validator(mode="after")
+    def _check_validation(self) -> Self:
+        if self.val_corpus and "val_fraction" in self.model_fields_set:
+            raise ValueError("val_fraction has no effect beside val_corpus; remove one")
+        return self
+
+    def tokenizer_content(self) -> str:
+        own = self.tokenizer in OWN_TOKENIZERS
+        return self.tokenizer if own else f"content {tokenizer_hash(self.tokenizer)}"
+
+
+class CorpusSettings(FileSettings):
+    text_field: str = Field("text", description="The field that holds the text, in JSON and Parquet.")
+    corpus_format: Literal["auto", "text", "jsonl"] = Field(
+        "auto", description="How to read the files. `auto` goes by their extensions."
+    )
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = Field(
+        "uint16", description="The type of the ids in a `.bin` file."
+    )
+    vocab_size: Annotated[int, Field(ge=1, le=2**30)] | None = Field(
+        None, description="For a corpus of token ids, in place of `tokenizer`."
+    )
+
+    @model_validator(mode="after")
+    def _check_vocabulary(self) -> Self:
+        if self.vocab_size and self.tokenizer not in OWN_TOKENIZERS:
+            raise ValueError("vocab_size has no effect beside a Hugging Face tokenizer; remove one")
+        return self

@@ -1,0 +1,125 @@
+"""The cache directory, and hashing users' files without reading them on every start."""
+
+import json
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+from filelock import FileLock
+
+from ..common.errors import CorpusError
+from ..common.stream import digest
+
+_LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
+SETTLED_S = 2.0
+"""A file changed more recently than this could change again within one tick of a coarse clock."""
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "batchspool"
+    return Path(os.environ.get("BATCHSPOOL_CACHE") or default).expanduser().absolute()
+
+
+def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], bool]) -> Path:
+    """Return the cache folder `name`, which `build` fills unless it is already there and `sound`.
+
+    Of processes that start together, one builds and the rest wait. The folder appears whole or not
+    at all, and what a killed builder left is removed by the next.
+    """
+    root = cache_root()
+    folder = root / name
+    if sound(folder):
+        return folder
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{name}.lock"):
+            if name in os.listdir(root) and sound(folder):
+                return folder
+            for left in [folder, *root.glob(f"{name}.*.draft")]:
+                shutil.rmtree(left, ignore_errors=True)
+            draft = root / f"{name}.{secrets.token_hex(4)}.draft"
+            try:
+                draft.mkdir()
+                build(draft)
+                for file in draft.iterdir():  # Unlike a queue file, this is not verified at each use.
+                    with file.open("rb") as opened:
+                        os.fsync(opened.fileno())
+                draft.rename(folder)
+            except OSError:
+                if not sound(folder):  # Else another host, which our lock does not reach, was first.
+                    raise
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    except OSError as error:
+        raise CorpusError(
+            f"cannot write the cache in {root}: {error}. Set BATCHSPOOL_CACHE to a writable "
+            "directory with enough space."
+        ) from None
+    return folder
+
+
+def files_under(path: Path) -> list[Path]:
+    """Return a file, or a directory's files in a fixed order, leaving out hidden ones and system litter."""
+    if not path.is_dir():
+        return [path]
+    found: list[Path] = []
+
+    def visit(folder: Path, parents: frozenset[Path]) -> None:
+        if (real := folder.resolve()) not in parents:  # A link may lead in a circle.
+            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                if entry.name.startswith(".") or entry.name in _LITTER:
+                    continue
+                if entry.is_dir():
+                    visit(Path(entry), parents | {real})
+                else:
+                    found.append(Path(entry))
+
+    try:
+        visit(path, frozenset())
+    except OSError as error:
+        raise CorpusError(f"cannot list {error.filename}: {error.strerror}") from None
+    return found
+
+
+def content_hashes(files: Sequence[Path]) -> list[str]:
+    """Hash each file's bytes, or recall the hash if the file has not been touched since.
+
+    "Touched" includes the change time, which no program can set back.
+    """
+    memo = cache_root() / "hashes" / f"{digest(list(map(str, files)))}.json"
+    try:
+        known: dict[str, str] = json.loads(memo.read_bytes())
+    except (OSError, ValueError):
+        known = {}
+    hashes, settled = [], {}
+    for file in files:
+        try:
+            now, status = time.time(), file.stat()
+            stamp = f"{file} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            hashes.append(known.get(stamp) or _hash(file))
+        except OSError as error:
+            raise CorpusError(f"cannot read {file}: {error.strerror}") from None
+        if now - status.st_ctime > SETTLED_S:
+            settled[stamp] = hashes[-1]
+    if settled != known:
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            draft = memo.with_suffix(f".{secrets.token_hex(4)}.draft")
+            draft.write_text(json.dumps(settled))
+            draft.replace(memo)
+    return hashes
+
+
+def _hash(file: Path) -> str:
+    if not file.is_file():
+        raise CorpusError(f"{file} is not a regular file. Save its contents to one.")
+    hasher = xxhash.xxh3_128()
+    with file.open("rb", buffering=0) as opened:
+        while block := opened.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()

@@ -1,0 +1,57 @@
+"""From a config to a provider."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..common.config import Config
+from ..common.errors import BatchspoolError, ConfigError, ProviderError
+from ..common.settings import validate
+from ..common.stream import Stream
+from .base import DataProviderBase
+from .char_diffusion import CharDiffusion
+from .identity import name_of
+from .plugins import find_class, users_traceback
+from .randomness import global_generators_kept, seed_all
+
+BUILT_IN: dict[str, type[DataProviderBase]] = {name_of(cls): cls for cls in (CharDiffusion,)}
+
+
+def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Config]:
+    """Return a config's provider class and its checked settings. No data is read."""
+    values = dict(config.stream)
+    spec = values.pop("provider", None)
+    if not isinstance(spec, str):
+        raise ConfigError(
+            f'bad config: {config.name} needs a line such as provider = "char_diffusion" '
+            'or provider = "my_file.py:MyProvider"'
+        )
+    cls = find_class(spec, DataProviderBase, BUILT_IN, config.folders.get("provider"))
+    if not (isinstance(cls.Config, type) and issubclass(cls.Config, DataProviderBase.Config)):
+        raise ConfigError(f"{cls.__name__}.Config must subclass DataProviderBase.Config")
+    return cls, validate(cls.Config, values, folders=config.folders)
+
+
+def load_provider(config: Config) -> DataProviderBase:
+    """Return the provider that a config describes, with its data loaded."""
+    cls, settings = resolve(config)
+    with blame(cls, "while starting"), global_generators_kept():
+        seed_all(settings.seed, "init", 0)
+        return cls(settings)
+
+
+def stream_of(config: Config) -> Stream:
+    """Name a config's stream, without setting its provider up."""
+    cls, settings = resolve(config)
+    return cls.stream(settings)
+
+
+@contextmanager
+def blame(provider: type, activity: str) -> Iterator[None]:
+    """Turn an exception from a provider's own code into a `ProviderError` that shows it."""
+    try:
+        yield
+    except BatchspoolError:
+        raise
+    except (Exception, SystemExit) as error:
+        message = f"{provider.__name__} failed {activity}:\n{users_traceback(error)}"
+        raise ProviderError(message) from error

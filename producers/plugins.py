@@ -1,0 +1,116 @@
+"""Find the class that a config names: a built-in name, `module:Class` or `file.py:Class`."""
+
+import ast
+import importlib
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import TypeVar
+
+from ..common.errors import ConfigError
+from ..common.settings import locate, suggest
+from ..common.stream import digest
+
+T = TypeVar("T")
+PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def find_class(spec: str, base: type[T], built_in: Mapping[str, type[T]], folder: Path | None) -> type[T]:
+    if spec in built_in:
+        return built_in[spec]
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise ConfigError(
+            f"{spec!r} is not built in. {suggest(spec, list(built_in))} "
+            "Name a class of your own as file.py:Class or module:Class."
+        )
+    path = locate(source, folder) if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise ConfigError(f"{spec!r} names the file {path}, which does not exist")
+    try:
+        module = _run_file(path) if path else _import(source, folder)
+    except Exception as error:
+        raise ConfigError(f"cannot import {source}:\n{users_traceback(error)}") from error
+    found = getattr(module, name, None)
+    if not (isinstance(found, type) and issubclass(found, base)):
+        offered = [
+            key
+            for key, value in vars(module).items()
+            if isinstance(value, type) and issubclass(value, base) and value is not base
+        ]
+        hint = suggest(name, offered) if offered else ""
+        raise ConfigError(f"{source} has no subclass of {base.__name__} called {name!r}. {hint}")
+    return found
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+
+
+def _import(name: str, folder: Path | None) -> ModuleType:
+    _search(folder or Path.cwd())
+    _search(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Import a file under a private name. Its source is compiled anew: a .pyc can miss a quick edit."""
+    source = path.read_bytes()
+    name = f"_batchspool_{digest([str(path), source.hex()])[:12]}"
+    if name not in sys.modules:
+        _search(path.parent)
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def source_files(classes: list[type]) -> set[Path]:
+    """Return the users' files that define `classes`, and the modules beside them that they import."""
+    pending = set()
+    for base in {base for cls in classes for base in cls.__mro__}:
+        package = base.__module__.partition(".")[0]
+        file = getattr(inspect.getmodule(base), "__file__", None)
+        if file and package not in {"batchspool", "pydantic", *sys.stdlib_module_names}:
+            pending.add(Path(file))
+    found: set[Path] = set()
+    while pending:
+        file = pending.pop()
+        if file.suffix == ".py" and file.is_file() and file not in found:
+            found.add(file)
+            for name in _imported_names(file) - {"batchspool"}:
+                pending.add(file.with_name(f"{name}.py"))
+                if (file.parent / name / "__init__.py").is_file():
+                    pending.update((file.parent / name).rglob("*.py"))
+    return found
+
+
+def _imported_names(file: Path) -> set[str]:
+    names = []
+    try:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.module:
+                names.append(node.module)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names += [alias.name for alias in node.names]
+    except SyntaxError:
+        pass  # It is reported if it is ever imported.
+    return {name.partition(".")[0] for name in names}
+
+
+def users_traceback(error: BaseException) -> str:
+    """Format an exception from where it left batchspool's own code."""
+    own = tuple(f"{PACKAGE / part}{os.sep}" for part in ("producers", "common"))
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(own):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -1,0 +1,1 @@
+"""Serving a provider's stream to a queue, from one process or from many."""

@@ -1,0 +1,73 @@
+"""The stale-queue rules: when a producer may join a queue, and what it clears away."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ...common.cursors import list_cursors
+from ...common.errors import StreamMismatchError
+from ...common.failures import clear_notes
+from ...common.layout import CURSORS, SPLITS, QueueDir, remove
+from ...common.members import Member, Peer, Roster, State, present
+from ...common.meta import card_of, read_meta, same_edition, write_meta
+from ...common.stream import differences
+
+
+def join(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> None:
+    """Make the queue this stream's, or raise `StreamMismatchError` and leave it as it is."""
+    # Announce, then look: of two rivals that start together, at least one sees the other.
+    member.announce(State.JOINING, card_of(meta))
+    while _must_wait(queue, member, roster, meta):
+        time.sleep(0.05)
+    old = read_meta(queue)
+    peers = roster.look()
+    # Without meta.pkl, only a live producer can vouch for the code that built the files.
+    current = same_edition(old, meta) if old else any(p.serving and p.alive for p in peers.values())
+    if not current:
+        for split in SPLITS:
+            for file in queue.files(split):
+                remove(queue.path(file))
+    if old is not None and old["fingerprint"] != meta["fingerprint"]:
+        for cursor in list_cursors(queue):
+            if not present(peers, cursor.owner):
+                remove(queue.path(CURSORS, cursor.name))
+    write_meta(queue, meta, member.id)
+    clear_notes(queue)
+    member.announce(State.SERVING)
+
+
+def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> bool:
+    undecided = False
+    for peer in roster.look(max_age_s=0).values():
+        if peer.id == member.id or peer.alive is False:
+            continue
+        if peer.card is None:
+            undecided |= not peer.damaged and not peer.silent
+        elif objection := conflict(peer, meta):
+            # Between two that are still joining, the later gives way.
+            if peer.alive and (peer.state != State.JOINING or peer.id < member.id):
+                raise StreamMismatchError(f"cannot produce into {queue}: {objection}")
+            undecided = True
+    return undecided
+
+
+def conflict(peer: Peer, meta: Mapping[str, Any]) -> str | None:
+    """Return why this stream cannot share a queue with `peer`, if it cannot."""
+    card = peer.card
+    if card is None or "fingerprint" not in card:
+        return None
+    advice = "Stop it first, or use another --queue."
+    if card["fingerprint"] != meta["fingerprint"]:
+        found = differences(meta["stream"], card["stream"], "this config", "the queue")
+        return f"a {peer} is using it for another stream: {found}. {advice}"
+    if card["contract"] != meta["contract"]:
+        return f"the batch schema or the vocabulary has changed since a {peer} started. {advice}"
+    if card["code"] == meta["code"] and card["first_files"] != meta["first_files"]:
+        return (
+            f"the same code and settings gave other batches for a running {peer}. The provider "
+            "depends on something else: an unseeded generator, the order of a set, a library's "
+            f"version, or a file that is not a Path setting. {advice}"
+        )
+    if card["code"] != meta["code"] and peer.state != State.BOUND:
+        return f"a {peer} is running another version of the provider's code. {advice}"
+    return None

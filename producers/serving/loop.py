@@ -1,0 +1,163 @@
+"""The production loop: join a queue, then keep publishing the most urgent missing file."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from ...common.config import Config
+from ...common.errors import ProviderError, StreamMismatchError
+from ...common.failures import leave_note, list_notes
+from ...common.layout import FAILURES, FULL, REFUSED, QueueDir, remove
+from ...common.members import Member, Roster, State
+from ...common.memory import reuse_large_buffers
+from ...common.meta import META, read_meta, same_edition, write_meta
+from ..base import DataProviderBase
+from ..loading import load_provider
+from .admission import conflict, join
+from .demand import Demand, Survey
+from .doorbell import Doorbell
+from .publisher import Publisher
+from .trial import Trial, try_out
+
+log = logging.getLogger("batchspool")
+
+UPKEEP_S = 1.0
+RETRY_S = 0.2
+
+
+def produce(
+    source: Config | DataProviderBase,
+    queue: str | os.PathLike[str] = "queue",
+    *,
+    stop: threading.Event | None = None,
+    report: Callable[[str], None] = lambda activity: None,
+) -> None:
+    """Serve a stream until `stop` is set or an exception arrives.
+
+    Bad settings, data or providers raise before the queue's contents change. `report` hears the name
+    of each file as it is begun, and "" whenever the producer is serving and holds no file.
+    """
+    directory = QueueDir(queue)
+    member, roster = Member(directory, State.PREPARING, shy=True), Roster(directory)
+    loop = None
+    try:
+        trial = try_out(load_provider(source) if isinstance(source, Config) else source)
+        trial.meta["name"] = source.name if isinstance(source, Config) else trial.meta["provider"]
+        trial.meta["train"] = source.train if isinstance(source, Config) else {}
+        loop = _Loop(trial, directory, member, roster, report)
+        loop.run(stop or threading.Event())
+    except ProviderError as error:
+        with suppress(OSError):
+            if loop or any(p.is_trainer and p.alive is not False for p in roster.look().values()):
+                leave_note(directory, member.id, str(error))
+        raise
+    finally:
+        member.close()
+
+
+class _Loop:
+    def __init__(
+        self,
+        trial: Trial,
+        queue: QueueDir,
+        member: Member,
+        roster: Roster,
+        report: Callable[[str], None],
+    ) -> None:
+        self._meta, self._report = trial.meta, report
+        self._queue, self._member, self._roster = queue, member, roster
+        self._demand = Demand(queue, roster, trial.meta)
+        self._publisher = Publisher(trial, queue, member.id, self._demand, report)
+        self._joined = self._warned_of_window = self._told_of_trouble = False
+        self._trouble_since: float | None = None
+        self._upkeep_at = 0.0
+        self._checked_meta: tuple[int, ...] | None = None
+
+    def run(self, stop: threading.Event) -> None:
+        reuse_large_buffers()
+        doorbell = Doorbell(self._queue)
+        try:
+            while not stop.is_set():
+                try:
+                    worked = self._step()
+                    self._recover()
+                except OSError as error:
+                    self._endure(error)
+                    continue
+                if worked:
+                    doorbell.busy()
+                else:
+                    doorbell.wait()
+        finally:
+            doorbell.close()
+
+    def _step(self) -> bool:
+        if not self._joined:
+            join(self._queue, self._member, self._roster, self._meta)
+            self._joined = True
+            self._report("")
+        survey = self._demand.survey()
+        if time.monotonic() > self._upkeep_at:
+            self._check_company(survey)
+            self._keep_notes()
+            self._keep_meta()
+            self._upkeep_at = time.monotonic() + UPKEEP_S
+        return self._publisher.publish_next(survey)
+
+    def _check_company(self, survey: Survey) -> None:
+        producers = [peer for peer in survey.peers.values() if peer.serving and peer.alive]
+        for peer in producers:
+            # Rivals can both be admitted if one was hidden, as just after `rm -rf queue`.
+            if peer.id < self._member.id and (objection := conflict(peer, self._meta)):
+                raise StreamMismatchError(f"cannot go on producing into {self._queue}: {objection}")
+        speaks = all(peer.id >= self._member.id for peer in producers)
+        if speaks and len(producers) > survey.window and not self._warned_of_window:
+            self._warned_of_window = True
+            log.warning(
+                "There are more producers than max_backlog_files (%d), so a trainer cannot keep them "
+                "all busy. Set max_backlog_files to twice the number of producers.",
+                survey.window,
+            )
+
+    def _keep_notes(self) -> None:
+        for name, tag in list_notes(self._queue).items():
+            if tag is not None and tag not in self._demand.controls:
+                remove(self._queue.path(FAILURES, name))
+
+    def _keep_meta(self) -> None:
+        """Put `meta.pkl` back if it is gone or damaged. It is read only when it has been touched."""
+        stamp = None
+        if META in self._queue.names():
+            status = os.lstat(self._queue.path(META))
+            stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
+        if stamp is None or stamp != self._checked_meta:
+            found = read_meta(self._queue)
+            if found is None or not same_edition(found, self._meta):
+                write_meta(self._queue, self._meta, self._member.id)
+            self._checked_meta = stamp
+
+    def _endure(self, error: OSError) -> None:
+        """Wait out a full disk or a queue that is being deleted."""
+        if error.errno in REFUSED or error.filename == self._queue.root:
+            raise self._queue.unusable(error) from None
+        self._trouble_since = self._trouble_since or time.monotonic()
+        full, lasting = error.errno in FULL, time.monotonic() - self._trouble_since > 3
+        if (full or lasting) and not self._told_of_trouble:
+            self._told_of_trouble = True
+            cause = "the disk is full" if full else str(error)
+            log.warning("Cannot write to %s: %s. Will go on when it can.", self._queue, cause)
+        time.sleep(RETRY_S)
+        with suppress(OSError):
+            self._queue.prepare()
+            if self._joined:
+                self._member.announce(State.FULL if full else State.SERVING)
+
+    def _recover(self) -> None:
+        if self._trouble_since is not None:
+            self._member.announce(State.SERVING)
+            if self._told_of_trouble:
+                log.warning("Writing to %s again.", self._queue)
+            self._trouble_since, self._told_of_trouble = None, False

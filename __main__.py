@@ -1,0 +1,6 @@
+"""`python -m batchspool` is the `batchspool` command."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The reference trainer and sampler. Start at `train.py`."""

@@ -1,0 +1,113 @@
+"""A run's directory: one atomic checkpoint, and `metrics.jsonl`."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from ..common.errors import ConfigError
+
+CHECKPOINT = "checkpoint.pt"
+METRICS = "metrics.jsonl"
+CHECKPOINT_VERSION = 1
+
+
+def load_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file can raise nearly anything.
+        cause = str(error).partition("\n")[0][:200]
+        raise ConfigError(f"cannot read the checkpoint {path}: {cause}") from None
+    version = checkpoint.get("checkpoint_version") if isinstance(checkpoint, dict) else None
+    if version is None:
+        raise ConfigError(f"{path} is not a checkpoint of batchspool's reference trainer")
+    if version != CHECKPOINT_VERSION:
+        raise ConfigError(f"{path} has format version {version}. Upgrade batchspool to read it.")
+    return dict(checkpoint)
+
+
+def find_checkpoint(place: Path) -> Path:
+    """Return `place` if it is a file, or else the newest checkpoint in it or one level below."""
+    found = [place] if place.is_file() else [*place.glob(CHECKPOINT), *place.glob(f"*/{CHECKPOINT}")]
+    if not found:
+        raise ConfigError(f"there is no checkpoint at {place}. Train first, or name one.")
+    return max(found, key=lambda path: path.stat().st_mtime)
+
+
+class RunDir:
+    """Only the rank with `writes` changes anything."""
+
+    def __init__(self, path: Path, *, writes: bool) -> None:
+        self.path, self._writes = path, writes
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second trainer out."""
+        if not self._writes:
+            yield
+            return
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise ConfigError(f"another trainer is using {self.path}. Give each its own --out.") from None
+        except OSError as error:
+            raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def load(self) -> dict[str, Any] | None:
+        path = self.path / CHECKPOINT
+        return load_checkpoint(path) if path.exists() else None
+
+    def save(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._writes:
+            with self._replacing(CHECKPOINT) as draft:
+                torch.save({"checkpoint_version": CHECKPOINT_VERSION, **checkpoint}, draft)
+
+    def records(self) -> list[dict[str, Any]]:
+        records = []
+        with suppress(FileNotFoundError):
+            for line in (self.path / METRICS).read_bytes().splitlines():
+                with suppress(ValueError):  # A line that a kill cut short.
+                    records.append(json.loads(line))
+        return records
+
+    def forget_after(self, step: int) -> None:
+        """Drop the metrics of steps that are about to be taken again."""
+        if self._writes:
+            kept = [record for record in self.records() if record.get("step", 0) <= step]
+            with self._replacing(METRICS) as draft:
+                draft.write_text("".join(map(_line, kept)))
+
+    def log(self, record: Mapping[str, Any]) -> None:
+        if self._writes:
+            with (self.path / METRICS).open("a") as file:
+                file.write(_line(record))
+
+    @contextmanager
+    def _replacing(self, name: str) -> Iterator[Path]:
+        draft = self.path / f".{name}.draft"
+        try:
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            draft.replace(self.path / name)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
+            raise ConfigError(f"cannot write {self.path / name}; is the disk full? ({error})") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(valid) + "\n"

@@ -1,0 +1,71 @@
+"""The `[train]` table."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ..common.settings import Settings, validate
+
+# `small` is tuned on Tiny Shakespeare to make the most of about five minutes on two CPU cores.
+PRESETS: dict[str, dict[str, Any]] = {
+    "small": {},
+    "large": {
+        "layers": 6,
+        "width": 384,
+        "heads": 6,
+        "context": 0,
+        "max_steps": 10_000,
+        "learning_rate": 1e-3,
+        "warmup_steps": 200,
+        "eval_every": 250,
+        "eval_batches": 50,
+        "checkpoint_every": 1000,
+        "log_every": 50,
+    },
+}
+
+
+class TrainSettings(Settings):
+    """The defaults are those of the `small` preset."""
+
+    preset: Literal["auto", "small", "large"] = Field(
+        "auto", description="Defaults for the other keys: `small` on the CPU and `large` on CUDA."
+    )
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`cpu` or `cuda`.")
+    layers: int = Field(3, ge=1, description="Transformer blocks.")
+    width: int = Field(96, ge=2, description="Size of a token's vector.")
+    heads: int = Field(4, ge=1, description="Attention heads.")
+    context: int = Field(
+        128, ge=0, description="Cut rows into equal pieces of up to this length. 0 keeps them whole."
+    )
+    max_steps: int = Field(700, ge=1, description="Optimizer steps in all.")
+    learning_rate: float = Field(5e-3, gt=0, description="The peak; it then decays to a tenth.")
+    warmup_steps: int = Field(30, ge=0, description="Steps up to the peak.")
+    eval_every: int = Field(100, ge=1, description="Steps between evaluations.")
+    eval_batches: int = Field(10, ge=1, description="Size of the fixed validation set.")
+    checkpoint_every: int = Field(100, ge=1, description="Steps between checkpoints.")
+    log_every: int = Field(10, ge=1, description="Steps between lines of metrics.jsonl.")
+    seed: int = Field(0, ge=0, lt=2**63, description="For the model's first weights.")
+    timeout_s: float = Field(300, ge=0, description="How long to wait while no producer is alive.")
+    allow_new_stream: bool = Field(
+        False, description="Resume even though the stream's settings or data have changed."
+    )
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if {"width", "heads"} <= self.model_fields_set and self.width % (2 * self.heads):
+            raise ValueError(f"width ({self.width}) must be a multiple of twice heads ({self.heads})")
+        return self
+
+
+def check_settings(table: Mapping[str, Any]) -> TrainSettings:
+    """Check a `[train]` table as far as is possible without knowing the device."""
+    return validate(TrainSettings, table, table="train")
+
+
+def with_preset(table: Mapping[str, Any], *, on_cuda: bool) -> TrainSettings:
+    preset = check_settings(table).preset
+    if preset == "auto":
+        preset = "large" if on_cuda else "small"
+    return check_settings({**check_settings({}).model_dump(), **PRESETS[preset], **table, "preset": preset})

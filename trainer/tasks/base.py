@@ -1,0 +1,112 @@
+"""What the training loop needs of an objective."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...common.errors import ConfigError
+from ...consumer import Batch, TextCodec
+from ..model import LanguageModel
+from ..settings import TrainSettings
+
+Sums = dict[str, tuple[float, float]]
+"""For each metric, a sum and what to divide it by."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    prompt: str = ""
+    length: int = 200
+    temperature: float = 0.8
+    blank: str = "_"
+    seed: int = 0
+
+
+class Task(nn.Module):
+    """A model with its loss. Calling it on a batch returns the training loss."""
+
+    needs_meta: tuple[str, ...] = ("vocab_size",)
+    needs_fields: tuple[str, ...] = ("x", "y")
+    """The first is the one whose size counts as tokens."""
+    shape_keys: tuple[str, ...] = ("layers", "width", "heads")
+    """The settings that a checkpoint's weights depend on."""
+
+    def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
+        super().__init__()
+        fields = [field["name"] for field in meta["batch_schema"]]
+        lacking = [f"{key} from build_meta" for key in self.needs_meta if key not in meta]
+        lacking += [f"a field {name!r}" for name in self.needs_fields if name not in fields]
+        if lacking:
+            raise ConfigError(f"the reference trainer needs {' and '.join(lacking)} to train this stream")
+        self.meta, self.settings = meta, settings
+        self.ignore_index: int = meta.get("ignore_index", -100)
+
+    def measure(self, batch: Batch) -> Sums:
+        """Return a validation batch's sums. `val_loss` is one of them, or comes from `summarize`."""
+        raise NotImplementedError
+
+    def summarize(self, measured: list[Sums]) -> dict[str, float]:
+        """Return the means over all validation batches, leaving out those of nothing."""
+        means = {}
+        # Shortest first puts stage 2 before stage 10.
+        for key in sorted({key for sums in measured for key in sums}, key=lambda key: (len(key), key)):
+            values, counts = zip(*(sums[key] for sums in measured if key in sums), strict=True)
+            if sum(counts):
+                means[key] = math.fsum(values) / sum(counts)
+        return means
+
+    def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:
+        """Return a sample."""
+        raise NotImplementedError
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def draw(self, logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
+        """Draw an ordinary token for each row of `logits`."""
+        logits = logits.float().cpu()
+        special = [*self.meta.get("special_token_ids", []), self.meta.get("mask_token_id")]
+        logits[:, [token for token in special if token is not None]] = -torch.inf
+        if temperature == 0:
+            return logits.argmax(-1)
+        return torch.multinomial((logits / temperature).softmax(-1), 1, generator=rng)[:, 0]
+
+
+class TokenTask(Task):
+    """A task for one `LanguageModel` over rows `x` with labels `y`."""
+
+    def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
+        super().__init__(meta, settings)
+        self.model = LanguageModel(meta["vocab_size"], settings.layers, settings.width, settings.heads)
+        schema = {field["name"]: field["shape"] for field in meta["batch_schema"]}
+        if len(schema["x"]) != 1 or schema["x"] != schema["y"]:
+            raise ConfigError("the reference trainer needs x and y to be equally long rows of token ids")
+        self.context: int = schema["x"][0]
+        if settings.context and "length" not in schema:  # Padded rows stay whole.
+            sizes = range(settings.context, settings.context // 4, -1)
+            self.context = next((size for size in sizes if self.context % size == 0), self.context)
+
+    def token_losses(self, batch: Batch, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        """Return (rows, T) cross-entropies, with 0 where there is no label."""
+        hidden = self.model(batch["x"].long().view(-1, self.context), mask=mask, causal=causal)
+        labels = batch["y"].long()
+        return self.model.losses(hidden.view(*labels.shape, -1), labels, self.ignore_index)
+
+
+def total(losses: Tensor, counted: Tensor) -> tuple[float, float]:
+    return float(losses[counted].sum()), float(counted.sum())
+
+
+def by_group(batch: Batch, losses: Tensor, scored: Tensor) -> Sums:
+    """Return the loss of each stage and of each source, for rows that say which they belong to."""
+    return {
+        f"val_loss_{field}_{value}": total(losses, scored & (batch[field] == value)[:, None])
+        for field in ("stage", "source")
+        if field in batch
+        for value in batch[field].unique().tolist()
+    }

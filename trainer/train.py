@@ -1,0 +1,179 @@
+"""The reference trainer. It uses nothing of the queue but `DatasetConsumer`."""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ..common.errors import ConfigError
+from ..common.signals import uninterrupted
+from ..consumer import DatasetConsumer, Stream
+from .checkpoints import RunDir
+from .display import Display, Meter
+from .ranks import choose_device, gather, process_group
+from .settings import TrainSettings, check_settings, with_preset
+from .tasks import Task, build_task
+
+
+def train(
+    queue: str,
+    out: Path | None,
+    table: Mapping[str, Any],
+    stream: Stream | None = None,
+    *,
+    inherit: bool = False,
+) -> Path | None:
+    """Train on a queue, going on from the checkpoint in `out` if there is one.
+
+    `table` is `[train]`; with `inherit` it adds to the producer's. Returns the run's directory on rank 0.
+    """
+    timeout_s = check_settings(table).timeout_s
+    with DatasetConsumer(queue, timeout_s=timeout_s, stream=stream) as first:
+        # Held open, so that no other stream can take the queue over in the meantime.
+        meta = first.meta
+        table = {**meta["train"], **table} if inherit else table
+        device = choose_device(check_settings(table).device)
+        settings = with_preset(table, on_cuda=device.type == "cuda")
+        stream = Stream(meta["stream"])
+        data = DatasetConsumer(queue, device=device, timeout_s=settings.timeout_s, stream=stream)
+        meta = data.meta
+    run = RunDir(out or Path("out", f"{meta['name']}-{meta['fingerprint'][:8]}"), writes=data.rank == 0)
+    with data, process_group(device), run.locked():
+        torch.manual_seed(settings.seed)
+        Training(build_task(meta, settings).to(device), data, run).finish()
+    return run.path if data.rank == 0 else None
+
+
+class Training:
+    def __init__(self, task: Task, data: DatasetConsumer, run: RunDir) -> None:
+        self.task, self.data, self.run, self.settings = task, data, run, task.settings
+        self.uses_bf16 = task.device.type == "cuda" and torch.cuda.is_bf16_supported()
+        matrices = [p for p in task.parameters() if p.ndim > 1]
+        vectors = [p for p in task.parameters() if p.ndim <= 1]
+        groups = [{"params": matrices, "weight_decay": 0.05}, {"params": vectors, "weight_decay": 0.0}]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
+        self.step, self.meter = 0, Meter()
+        self.unreported_loss: torch.Tensor | None = None
+        if checkpoint := run.load():
+            self.restore(checkpoint)
+        self.data_state = data.state_dict()
+        run.forget_after(self.step)
+        self.loss_of: Callable[..., torch.Tensor] = task
+        if data.world_size > 1:
+            self.loss_of = DistributedDataParallel(task)
+
+    def finish(self) -> None:
+        """Take the remaining steps. Ctrl-C and SIGTERM leave a checkpoint of the last whole one."""
+        with Display(self.step, self.settings.max_steps, shown=self.data.rank == 0) as display:
+            size = sum(p.numel() for p in self.task.parameters())
+            display.say(f"Training {size:,} parameters on {self.task.device}, in {self.run.path}")
+            if self.step:
+                display.say(f"Resuming after step {self.step} of {self.settings.max_steps}")
+            try:
+                if self.unreported_loss is not None:
+                    self.report(display)
+                while self.step < self.settings.max_steps:
+                    self.take_step()
+                    self.report(display)
+                    if self.is_due(self.settings.checkpoint_every):
+                        self.save()
+                    display.advance()
+            except KeyboardInterrupt:
+                self.save()
+                display.say(f"Stopped after step {self.step}. The same command goes on from there.")
+                raise
+
+    def take_step(self) -> None:
+        asked = time.perf_counter()
+        batch = self.data.get_batch("train")
+        self.meter.wait_s += time.perf_counter() - asked
+        self.meter.tokens += batch[self.task.needs_fields[0]].numel() * self.data.world_size
+
+        self.optimizer.zero_grad()
+        with self.autocast():
+            loss = self.loss_of(batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.task.parameters(), 1.0)
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(self.step + 1, self.settings)
+        with uninterrupted():
+            self.optimizer.step()
+            self.step += 1
+            self.data_state, self.unreported_loss = self.data.state_dict(), loss.detach()
+
+    def report(self, display: Display) -> None:
+        """Evaluate and log, if either is due. Only then does the CPU wait for the GPU."""
+        evaluates = self.is_due(self.settings.eval_every)
+        if evaluates or self.is_due(self.settings.log_every):
+            assert self.unreported_loss is not None
+            losses = gather(self.unreported_loss.item())
+            record = {"step": self.step, "loss": sum(losses) / len(losses), **self.meter.read()}
+            record |= self.evaluate() if evaluates else {}
+            with uninterrupted():
+                self.run.log(record)
+                self.unreported_loss = None
+            display.show(record)
+            self.meter.reset()
+        self.unreported_loss = None
+
+    def evaluate(self) -> dict[str, float]:
+        """Return mean losses over the fixed validation set, which the ranks share out."""
+        self.task.eval()
+        with torch.no_grad(), self.autocast():
+            batches = self.data.eval_batches("val", self.settings.eval_batches)
+            own = [self.task.measure(batch) for batch in batches]
+        self.task.train()
+        return self.task.summarize([sums for share in gather(own) for sums in share])
+
+    def is_due(self, every: int) -> bool:
+        return self.step % every == 0 or self.step == self.settings.max_steps
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.task.device.type, torch.bfloat16, enabled=self.uses_bf16)
+
+    def save(self) -> None:
+        with uninterrupted():
+            self.run.save(
+                {
+                    "step": self.step,
+                    "model": self.task.state_dict(),
+                    "optimizer": self.optimizer.state_dict(),
+                    "data": self.data_state,
+                    "unreported_loss": self.unreported_loss,
+                    "settings": self.settings.model_dump(),
+                    "meta": dict(self.task.meta),
+                }
+            )
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        self.data.load_state_dict(checkpoint["data"], strict=not self.settings.allow_new_stream)
+        old, new = checkpoint["settings"], self.settings.model_dump()
+        changes = [
+            f"train.{key} was {old[key]} and is now {new[key]}"
+            for key in self.task.shape_keys
+            if old[key] != new[key]
+        ]
+        changes += [
+            f"the stream's {key} has changed"
+            for key in ("training_type", "vocab_size", "itos")
+            if checkpoint["meta"].get(key) != self.task.meta.get(key)
+        ]
+        if changes:
+            raise ConfigError(
+                f"the checkpoint in {self.run.path} is for another model: {'; '.join(changes)}. "
+                "Use another --out to start afresh."
+            )
+        self.task.load_state_dict(checkpoint["model"])
+        self.optimizer.load_state_dict(checkpoint["optimizer"])
+        self.step, self.unreported_loss = checkpoint["step"], checkpoint["unreported_loss"]
+
+
+def learning_rate(step: int, settings: TrainSettings) -> float:
+    """Warm up linearly, then follow a cosine down to a tenth."""
+    warmup = min(1.0, step / max(settings.warmup_steps, 1))
+    decay = 0.55 + 0.45 * math.cos(math.pi * step / settings.max_steps)
+    return settings.learning_rate * warmup * decay

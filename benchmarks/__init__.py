@@ -1,0 +1,1 @@
+"""Benchmarks. Each figure is measured beside its peer in the same run: `make bench`."""

@@ -1,0 +1,63 @@
+import os
+import sys
+from contextlib import ExitStack
+
+import pytest
+from support import Command, Producer
+
+from batchspool.consumer import DatasetConsumer
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["BATCHSPOOL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def queue(tmp_path):
+    return tmp_path / "queue"
+
+
+@pytest.fixture
+def producer(cleanup, queue):
+    """Start `produce` in a process of its own."""
+
+    def start(config, queue=queue, **options):
+        started = Producer(config, queue, **options)
+        cleanup.callback(started.kill)
+        return started
+
+    return start
+
+
+@pytest.fixture
+def consumer(cleanup, queue):
+    def start(queue=queue, **options):
+        return cleanup.enter_context(DatasetConsumer(queue, **{"timeout_s": 60, **options}))
+
+    return start
+
+
+@pytest.fixture
+def command(cleanup, tmp_path):
+    """Start a program in the test's directory."""
+
+    def start(*arguments, **options):
+        started = Command(arguments, **{"cwd": tmp_path, "logs": tmp_path, **options})
+        cleanup.callback(started.kill)
+        return started
+
+    return start
+
+
+@pytest.fixture
+def cli(command):
+    return lambda *arguments, **options: command(sys.executable, "-m", "batchspool", *arguments, **options)

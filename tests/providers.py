@@ -1,0 +1,103 @@
+"""Providers for tests: one sound one that can be made to misbehave, and several faulty ones."""
+
+import os
+import random
+import signal
+import time
+from typing import Annotated, Literal
+
+import numpy as np
+import torch
+
+from batchspool.producers import NOT_CONTENT, DataProviderBase
+
+
+class Numbered(DataProviderBase):
+    """Each row says which batch it belongs to. While the file `trigger` exists, `bad_file` goes wrong."""
+
+    class Config(DataProviderBase.Config):
+        top: int = 100
+        sleep_s: Annotated[float, NOT_CONTENT] = 0
+        trigger: Annotated[str, NOT_CONTENT] = ""
+        bad_file: Annotated[int, NOT_CONTENT] = -1
+        fault: Annotated[Literal["raise", "hang", "die", "stop"], NOT_CONTENT] = "raise"
+
+    def build_meta(self):
+        return {"training_type": "MLM", "vocab_size": self.config.top}
+
+    def sample_file(self, request):
+        config = self.config
+        request.accept_controls("offset")
+        if config.sleep_s:
+            time.sleep(config.sleep_s)
+        if (request.split, request.file_idx) == ("train", config.bad_file):
+            self.misbehave()
+        x = request.rng.integers(config.top, size=(request.rows, config.block_size))
+        index = (request.first_row + np.arange(request.rows)) // config.batch_size
+        return {"x": x, "y": x + int(request.controls.get("offset", 0)), "index": index}
+
+    def misbehave(self):
+        trigger, fault = self.config.trigger, self.config.fault
+        if trigger and not os.path.exists(trigger):
+            return
+        if fault == "raise":
+            raise RuntimeError("the moon is in the wrong phase")
+        if fault == "hang":
+            time.sleep(3600)
+        os.kill(os.getpid(), signal.SIGKILL if fault == "die" else signal.SIGSTOP)
+
+
+class Assorted(DataProviderBase):
+    """Every kind of field, some drawn from the global generators, one from a reused buffer."""
+
+    def setup(self):
+        self.buffer = np.zeros((self.config.batch_size, 3), np.int32)
+        self.table = np.random.rand(self.config.batch_size)  # noqa: NPY002
+
+    def sample_batch(self, split, rng):
+        rows = self.config.batch_size
+        self.buffer[:] = rng.integers(-(2**31), 2**31, self.buffer.shape)
+        return {
+            "image": rng.integers(256, size=(rows, 3, 2, 2), dtype=np.uint8),
+            "half": torch.randn(rows, 5, requires_grad=True).to(torch.bfloat16),
+            "flag": np.random.rand(rows) < self.table,  # noqa: NPY002
+            "weight": [random.random() for _ in range(rows)],
+            "reused": self.buffer,
+            "backwards": rng.integers(40_000, size=(rows, 4))[:, ::-1],
+            "huge": rng.integers(2**64, size=rows, dtype=np.uint64),
+        }
+
+
+class Counting(DataProviderBase):
+    calls = 0
+
+    def sample_batch(self, split, rng):
+        self.calls += 1
+        return {"x": np.full(self.config.batch_size, self.calls)}
+
+
+class Inexact(Counting):
+    reproducible = False
+
+
+class UnseededTable(DataProviderBase):
+    def setup(self):
+        self.table = np.random.default_rng().random(self.config.batch_size)
+
+    def sample_batch(self, split, rng):
+        return {"x": self.table}
+
+
+class OneRowShort(DataProviderBase):
+    def sample_batch(self, split, rng):
+        return {"x": np.zeros((self.config.batch_size - 1, 4))}
+
+
+class OtherShapeInVal(DataProviderBase):
+    def sample_batch(self, split, rng):
+        return {"x": np.zeros((self.config.batch_size, 4 + (split == "val")))}
+
+
+class ArrayInMeta(Numbered):
+    def build_meta(self):
+        return {"counts": np.arange(3)}

@@ -1,0 +1,135 @@
+"""The commands, as users run them."""
+
+import signal
+
+import pytest
+import torch
+from support import ROOT, TINY_MODEL, TINY_STREAM, gone, indexes, metrics, snapshot, until
+
+from batchspool.common.config import bundled_names
+
+TINY = [*TINY_STREAM, *TINY_MODEL]
+ENDLESS = "--set=train.max_steps=1000000"
+
+
+def losses(out):
+    return [{k: v for k, v in line.items() if "loss" in k or k == "step"} for line in metrics(out)]
+
+
+def test_two_terminals_work_in_either_order_on_a_fresh_and_on_a_used_queue(cli, tmp_path):
+    producer = cli("produce", "char_mdlm", *TINY, "--set=train.max_steps=3", "-v").says("Published")
+    assert "Sample:" in cli("train").succeeds()
+    producer.process.terminate()
+    producer.succeeds()
+
+    trainer = cli("train", "--set=train.max_steps=4", "--set=train.eval_batches=5").says(
+        "no producer is running"
+    )
+    cli("produce", "char_diffusion_complex", *TINY, "--set=train.max_steps=9")
+    assert "by stage" in trainer.succeeds()
+    (first,), (second,) = tmp_path.glob("out/char_mdlm-*"), tmp_path.glob("out/*complex-*")
+    assert (metrics(first)[-1]["step"], metrics(second)[-1]["step"]) == (3, 4)
+    assert {"loss", "val_loss", "data_wait_share"} <= metrics(second)[-1].keys()
+    assert sum(key.startswith("val_loss_stage_") for key in metrics(second)[-1]) == 14
+    assert (
+        "seed is 5 in this config" in cli("train", "char_diffusion_complex", *TINY, "--set=seed=5").fails()
+    )
+
+
+def test_trainer_that_is_killed_or_stopped_ends_like_an_unbroken_one(cli, tmp_path):
+    cli("produce", "char_diffusion_complex", *TINY)
+    options = [
+        "--set=train.max_steps=400",
+        "--set=train.checkpoint_every=37",
+        "--set=train.log_every=1",
+    ]
+    cli("train", "--out=unbroken", *options).succeeds()
+    for number, step in [(signal.SIGKILL, 60), (signal.SIGTERM, 150), (signal.SIGKILL, 240)]:
+        trainer = cli("train", "--out=broken", *options)
+        until(lambda step=step: len(metrics(tmp_path / "broken")) > step)
+        trainer.process.send_signal(number)
+        trainer.fails()
+    assert "Resuming after step" in cli("train", "--out=broken", *options).succeeds()
+    assert losses(tmp_path / "broken") == losses(tmp_path / "unbroken")
+    assert len(losses(tmp_path / "broken")) == 400
+
+
+def test_checkpoint_is_never_resumed_on_another_stream_or_model_by_accident(cli, tmp_path):
+    run = ["run", "char_diffusion", *TINY, "--out=out", "--set=train.max_steps=2"]
+    cli(*run).succeeds()
+    before = snapshot(tmp_path / "out")
+    assert "seed is 0 in the saved state but 1" in cli(*run, "--set=seed=1").fails()
+    assert "train.width was 16 and is now 32" in cli(*run, "--set=train.width=32").fails()
+    assert snapshot(tmp_path / "out") == before
+    cli(*run, "--set=seed=1", "--set=train.allow_new_stream=true", "--set=train.max_steps=3").succeeds()
+    assert torch.load(tmp_path / "out/checkpoint.pt")["data"]["positions"]["train"] == 3
+
+
+def test_model_learns_and_fills_blanks(cli, tmp_path):
+    (tmp_path / "input.txt").write_text("the quick brown fox jumps over a lazy dog\x1b. " * 100)
+    options = ["--set=corpus=input.txt", "--set=train.max_steps=250", "--set=train.width=48"]
+    cli("run", "char_diffusion", *TINY, "--set=batch_size=16", *options, "--out=out").succeeds()
+    assert metrics(tmp_path / "out")[-1]["val_mask_loss"] < 0.5
+    filled = cli("sample", "--temperature=0", "--prompt=n fox j_mps ov_r a la_y dog_. the").succeeds()
+    assert filled == "n fox jumps over a lazy dog\\x1b. the\n"
+    assert "the vocabulary has no 'Z'" in cli("sample", "--prompt=Z_").fails()
+
+
+@pytest.mark.parametrize("how", ["ctrl_c", "terminate"])
+@pytest.mark.parametrize(
+    ("arguments", "ready"),
+    [
+        (["produce", "char_diffusion"], "Producing"),
+        (["produce", "char_diffusion", "--workers=2"], "Producing"),
+        (["train"], "no producer is running"),
+        (["run", "char_diffusion", *TINY, ENDLESS], "tokens/s"),
+    ],
+)
+def test_signals_stop_every_command_without_a_traceback_or_a_process_left(
+    cli, queue, arguments, ready, how
+):
+    started = cli(*arguments).says(ready)
+    children = started.children
+    started.ctrl_c() if how == "ctrl_c" else started.process.terminate()
+    started.process.wait(20)
+    assert "Traceback" not in started.output
+    assert "Error" not in started.output
+    assert all(map(gone, children))
+    assert not list((queue / ".members").iterdir())
+
+
+def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, queue, tmp_path):
+    producer = cli("produce", "char_diffusion", *TINY_STREAM)
+    until(lambda: len(indexes(queue)) == len(indexes(queue, "val")) == 8)
+    producer.kill()
+    before = snapshot(queue)
+    (tmp_path / "latin.txt").write_bytes("one\ncafé".encode("latin-1"))
+    for arguments, message in [
+        (["produce", "nothing"], "neither a bundled config nor a file"),
+        (["produce", "char_diffusion", "--set=train.max_step=1"], "Did you mean 'max_steps'"),
+        (["run", "char_diffusion", "--workers=3", "--set=corpus=latin.txt"], "latin.txt, line 2"),
+        (["train", "--set=seed=1"], "only train.KEY"),
+        (["sample"], "there is no checkpoint"),
+    ]:
+        output = cli(*arguments).fails()
+        assert message in output
+        assert output.count("Error") == 1
+        assert "Traceback" not in output
+    assert snapshot(queue) == before
+
+
+@pytest.mark.parametrize("source", [*bundled_names(), *map(str, sorted(ROOT.glob("examples/*.toml")))])
+def test_every_shipped_config_trains(cli, tmp_path, source):
+    output = cli("run", source, *TINY, "--set=train.max_steps=3", "--out=out").succeeds()
+    assert "Sample:" in output
+    assert metrics(tmp_path / "out")[-1]["val_loss"] > 0
+
+
+@pytest.mark.parametrize("corpus", ["my corpus [1].txt", 'it\'s $(HOME) `id`; "x".txt'])
+def test_make_hands_its_variables_on_as_text(command, tmp_path, corpus):
+    (tmp_path / "batchspool").write_text('#!/bin/sh\nprintf "%s\\n" "$@"')
+    (tmp_path / "batchspool").chmod(0o755)
+    make = ["make", "-s", "-C", ROOT, "-o", "env-run", f"BIN={tmp_path}", "ARGS="]
+    output = command(*make, "produce", "CONFIG=char_mdlm", f"CORPUS={corpus}").succeeds()
+    assert output.splitlines() == ["produce", "char_mdlm", f"--set=corpus={corpus}"]
+    assert command(*make, "train").succeeds() == "train\n"

@@ -1,0 +1,147 @@
+"""`DataProviderBase`: seeding, checking, narrowing and fingerprints."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import config, plain, provider_for, take
+
+from batchspool.producers import DataProviderBase, ProviderError, stream_of
+
+
+def returning(batches, schema=None):
+    """Return a provider whose file is `batches`."""
+    remaining = iter(batches)
+
+    class Fixed(DataProviderBase):
+        def build_meta(self):
+            return {"batch_schema": schema} if schema else {}
+
+        def sample_batch(self, split, rng):
+            return next(remaining)
+
+    return Fixed(batch_size=2, batches_per_file=len(batches))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_integers_are_stored_in_the_narrowest_type_that_fits_and_never_wrap(seed):
+    rng = np.random.default_rng(seed)
+    dtype = np.dtype(rng.choice(["i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]))
+    limits = np.iinfo(dtype)
+    edges = [
+        sign * 2**bits + step for bits in (0, 7, 8, 15, 31, 63) for sign in (1, -1) for step in (0, -1)
+    ]
+    edges = [edge for edge in edges if limits.min <= edge <= limits.max]
+    values = [[edges[i] for i in rng.integers(len(edges), size=2)] for _ in range(3)]
+    stored = returning([{"x": np.array(pair, dtype)} for pair in values]).build_file("train", 0)["x"]
+    flat = [value for pair in values for value in pair]
+    assert stored.tolist() == flat
+    fitting = [n for n in (1, 2, 4, 8) if all(-(256**n) // 2 <= v < 256**n // 2 for v in flat)]
+    assert stored.element_size() == min([*fitting, dtype.itemsize])
+
+
+def test_fields_keep_their_types_and_a_reused_buffer_is_copied():
+    provider = provider_for("Assorted")
+    batch = provider.batch("train", 0)
+    assert [tensor.dtype for tensor in batch.values()] == [
+        *(torch.uint8, torch.bfloat16, torch.bool, torch.float64),
+        *(torch.int32, torch.int64, torch.uint64),
+    ]
+    assert len({str(provider.batch("train", i)["reused"]) for i in range(4)}) == 4
+
+
+def test_overriding_sample_file_gets_full_width_values_from_the_base():
+    class Scaled(DataProviderBase):
+        def sample_batch(self, split, rng):
+            return {"x": np.array([100, 101])}
+
+        def sample_file(self, request):
+            return {"x": super().sample_file(request)["x"] * 1000}
+
+    assert Scaled(batch_size=2).batch("train", 7)["x"].tolist() == [100_000, 101_000]
+
+
+def test_files_differ_by_seed_split_and_index_and_by_nothing_else():
+    batches = [
+        str(plain(provider_for("Assorted", seed=seed).batch(split, index)))
+        for _ in range(2)
+        for seed in (0, 1)
+        for split in ("train", "val")
+        for index in (0, 4)
+    ]
+    assert batches[:8] == batches[8:]
+    assert len(set(batches)) == 8
+
+
+def test_use_without_a_queue_leaves_the_callers_generators_alone():
+    def draws(between):
+        random.seed(1), np.random.seed(1), torch.manual_seed(1)  # noqa: NPY002
+        between()
+        return random.random(), np.random.rand(), torch.rand(1).item()  # noqa: NPY002
+
+    assert draws(lambda: provider_for("Assorted").batch("train", 3)) == draws(lambda: None)
+
+
+ROW = {"x": np.zeros((2, 3), np.int64)}
+
+
+@pytest.mark.parametrize(
+    ("batches", "message"),
+    [
+        ([(ROW["x"], ROW["x"])], "must return a dict of arrays or tensors, not tuple"),
+        ([{"x": np.zeros((3, 2))}], r"shape \(3, 2\), but every field needs 2 rows"),
+        ([{"x": 5}], "needs 2 rows"),
+        ([{"x": [[1], [1, 2]]}], "different lengths"),
+        ([{"x": ["a", "b"]}], "fields hold numbers"),
+        ([ROW, {"x": np.zeros((2, 4), np.int64)}], r"rows of shape \(4,\)"),
+        ([ROW, {"x": np.zeros((2, 3))}], "float64 in 'x', but the stream has int64"),
+        ([ROW, {"y": ROW["x"]}], "same fields"),
+        ([{"x": np.zeros(2, np.int8)}, {"x": np.array([0, 300])}], "values from 0 to 300"),
+        ([{"x": np.broadcast_to(np.zeros(1), (2, 2**28))}], "the limit is 2,147,483,648"),
+    ],
+)
+def test_what_is_not_a_batch_is_refused_with_the_cause(batches, message):
+    with pytest.raises(ProviderError, match=message):
+        returning(batches).build_file("train", 0)
+
+
+def test_declared_schema_sets_the_delivered_type():
+    provider = returning([{"x": np.int8([1, 2])}], [{"name": "x", "dtype": "int64", "shape": []}])
+    assert plain(provider.batch("val", 0)) == {"x": (torch.int64, [1, 2])}
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("Counting", "not reproducible"),
+        ("OneRowShort", "needs 2 rows"),
+        ("OtherShapeInVal", "rows of shape (5,)"),
+        ("ArrayInMeta", "'counts'"),
+    ],
+)
+def test_faulty_provider_is_refused_before_the_queue_exists(producer, queue, name, message):
+    assert message in producer(config(name)).failure()
+    assert not queue.exists()
+
+
+def test_provider_may_declare_itself_inexact(producer, consumer):
+    producer(config("Inexact"))
+    assert len(set(map(str, take(consumer(), 20)))) == 20
+
+
+def test_fingerprint_follows_a_paths_content_and_not_its_location(tmp_path):
+    class Reading(DataProviderBase):
+        class Config(DataProviderBase.Config):
+            table: Path
+
+    def fingerprint(name, text):
+        (tmp_path / name).write_text(text)
+        return Reading.stream(Reading.Config(table=tmp_path / name)).fingerprint
+
+    assert fingerprint("a", "one") == fingerprint("b", "one") != fingerprint("a", "two")
+
+
+def test_spelling_out_a_default_is_the_same_stream():
+    assert stream_of(config(top=100, seed=0, sleep_s=1)) == stream_of(config()) != stream_of(config(top=9))

@@ -9,7 +9,7 @@ import click
 
 from .harness import HEADER
 
-SUITES = ["headline"]
+SUITES = ["headline", "scale"]
 
 
 @click.command()

@@ -29,6 +29,7 @@ LEASE_S = 5.0
 
 
 class State(StrEnum):
+    LAUNCHING = "launching"  # Keeps producers running on a cluster, and builds nothing itself.
     PREPARING = "preparing"  # A producer that is loading its data; it has no stream yet.
     JOINING = "joining"
     SERVING = "serving"

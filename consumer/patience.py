@@ -72,6 +72,9 @@ class Patience:
             return f"the provider crashed. Mend it and start the producer again.\n{crash}"
         if not producers:
             return "no producer is running on this queue. Start one with `batchspool produce CONFIG`."
+        if all(peer.state == State.LAUNCHING for peer in producers):
+            return f"the {producers[0]} is waiting for Ray to start its workers."
+        producers = [peer for peer in producers if peer.state != State.LAUNCHING]
         responding = [peer for peer in producers if not peer.silent]
         if not responding:
             return f"the {producers[0]} does not respond: it is stopped, or its provider is hung."

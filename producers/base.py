@@ -29,14 +29,11 @@ class FileRequest:
     file_idx: int
     rows: int
     """`batches_per_file * batch_size`."""
+    first_row: int
+    """The number of the first of them within the split, for going through data in order."""
     rng: np.random.Generator
     controls: Mapping[str, Any]
     """What the trainer has set with `steer`. Raise `ValueError` to reject them."""
-
-    @property
-    def first_row(self) -> int:
-        """The number of this file's first row within its split."""
-        return self.file_idx * self.rows
 
     def accept_controls(self, *known: str) -> None:
         """Reject controls with any other key."""
@@ -152,7 +149,7 @@ class DataProviderBase:
         """Return a file's tensors in their stored types. This reseeds the global generators."""
         fields, rows = self.fields, self.config.rows_per_file
         rng = seed_all(self.config.seed, check_split(split), file_idx)
-        request = FileRequest(split, file_idx, rows, rng, controls or {})
+        request = FileRequest(split, file_idx, rows, file_idx * rows, rng, controls or {})
         if type(self).sample_file is DataProviderBase.sample_file:
             method, parts = "sample_batch", self._batches(request)
         else:

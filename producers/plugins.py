@@ -89,8 +89,10 @@ def source_files(classes: list[type]) -> set[Path]:
             found.add(file)
             for name in _imported_names(file) - {"batchspool"}:
                 pending.add(file.with_name(f"{name}.py"))
-                if (file.parent / name / "__init__.py").is_file():
-                    pending.update((file.parent / name).rglob("*.py"))
+                own_package = (folder for folder in file.parents if folder.name == name)
+                for folder in (file.parent / name, *own_package):
+                    if (folder / "__init__.py").is_file():
+                        pending.update(folder.rglob("*.py"))
     return found
 
 

@@ -28,6 +28,18 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["batchspool.producers", "batchspool.consumer"])
 
 
+def cli_options(source):
+    """Return the arguments that give a command the stream of `source`."""
+    return [TESTS / "empty.toml", *(f"--set={key}={value}" for key, value in source.stream.items())]
+
+
+def can(*arguments):
+    """Say whether this machine lets a command such as `unshare` or `mount` work."""
+    with suppress(FileNotFoundError):
+        return subprocess.run(arguments, capture_output=True).returncode == 0
+    return False
+
+
 def config(provider="Numbered", **settings):
     """Return a config with small shapes. A capitalised `provider` is one of providers.py."""
     if provider[0].isupper():

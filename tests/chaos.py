@@ -1,0 +1,222 @@
+"""`make chaos`: deliver a long stream while killing, stopping and damaging everything in reach.
+
+One trainer and one producer live throughout, so that leaks show. A second job, of several ranks, is
+killed again and again and resumes from its saved state at another world size. Every batch that
+anyone receives is compared with the one that the provider builds without a queue.
+"""
+
+import itertools
+import logging
+import os
+import random
+import shutil
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import click
+import psutil
+import torch
+from support import PROCESSES, Producer, config, until
+
+from batchspool.consumer import DatasetConsumer
+from batchspool.producers import load_provider
+from batchspool.producers.serving.workers import supervise
+
+WINDOW, PER_FILE, ROWS, MOST_RANKS = 6, 10, 4, 3
+STREAM = config(
+    "char_diffusion", batch_size=ROWS, block_size=64, batches_per_file=PER_FILE, max_backlog_files=WINDOW
+)
+
+
+def receive(queue, rank, world_size, state, allowed, position):
+    """Check every batch, up to the index in `allowed`. A wrong one ends the process with an error."""
+    torch.set_num_threads(1)
+    build = lru_cache(1)(load_provider(STREAM).build_file)
+    with DatasetConsumer(queue, rank=rank, world_size=world_size) as data:
+        silence()
+        data.load_state_dict(data.state_dict() | {"positions": {"train": state}})
+        for index in itertools.count(state + rank, world_size):
+            while index >= allowed.value:
+                time.sleep(0.002)
+            file, start = build("train", index // PER_FILE), index % PER_FILE * ROWS
+            for name, tensor in data.get_batch("train").items():
+                assert torch.equal(tensor, file[name][start : start + ROWS].long()), (
+                    f"batch {index} is wrong"
+                )
+            position.value = data.state_dict()["positions"]["train"]
+            assert position.value == index - rank + world_size
+
+
+def silence():
+    logging.getLogger("batchspool").setLevel(logging.ERROR)
+
+
+def run_workers(queue):
+    silence()
+    supervise(STREAM, str(queue), 2, lambda: None)
+
+
+class Job:
+    def __init__(self, queue, world_size, state, allowed):
+        self.positions = [PROCESSES.RawValue("q", state) for _ in range(world_size)]
+        self.ranks = [
+            PROCESSES.Process(target=receive, args=(queue, rank, world_size, state, allowed, position))
+            for rank, position in enumerate(self.positions)
+        ]
+        for rank in self.ranks:
+            rank.start()
+
+    @property
+    def position(self):
+        """What a checkpoint would hold now."""
+        assert all(rank.is_alive() for rank in self.ranks), "a trainer failed"
+        return min(position.value for position in self.positions)
+
+    def kill(self):
+        for rank in self.ranks:
+            rank.kill()
+            rank.join()
+
+
+class Chaos:
+    def __init__(self, queue, seed):
+        self.queue, self.random = queue, random.Random(seed)
+        self.allowed = PROCESSES.RawValue("q", 0)
+        other = Producer(config(seed=1), queue.with_name("other"))
+        self.foreign = until(lambda: next(queue.with_name("other").glob("train/*.pt"), None)).read_bytes()
+        other.kill()
+        self.lasting, self.passing = Producer(STREAM, queue).serving(), Producer(STREAM, queue)
+        self.start_workers()
+        self.trainer, self.job = Job(queue, 1, 0, self.allowed), Job(queue, 2, 0, self.allowed)
+
+    def start_workers(self):
+        self.parent = PROCESSES.Process(target=run_workers, args=(self.queue,))
+        self.parent.start()
+
+    def close(self):
+        for part in (self.trainer, self.job, self.lasting, self.passing, self.parent):
+            part.kill()
+
+    def pick(self, pattern):
+        """Raises `IndexError` if there is nothing to damage just now."""
+        return self.random.choice(sorted(self.queue.glob(pattern)))
+
+    def flip(self, pattern):
+        with self.pick(pattern).open("r+b") as file:
+            data = file.read() or b"\0"
+            file.seek(place := self.random.randrange(len(data)))
+            file.write(bytes([data[place] ^ 1 << self.random.randrange(8)]))
+
+    def overwrite(self, data):
+        with self.pick("train/*.pt").open("r+b") as file:
+            file.write(data)
+            file.truncate()
+
+    def pause(self, process):
+        os.kill(process.pid, signal.SIGSTOP)
+        time.sleep(self.random.choice([0.05] * 9 + [6]))  # Now and then, longer than any patience.
+        os.kill(process.pid, signal.SIGCONT)
+
+    def kill_producer(self):
+        self.passing.kill()
+        self.passing = Producer(STREAM, self.queue)
+
+    def kill_worker(self):
+        self.random.choice(psutil.Process(self.parent.pid).children()).kill()
+
+    def kill_parent(self):
+        self.parent.kill()
+        self.start_workers()
+
+    def kill_ranks(self):
+        saved = self.job.position
+        self.job.kill()
+        self.job = Job(self.queue, self.random.randint(1, MOST_RANKS), saved, self.allowed)
+
+    def faults(self):
+        return {
+            "kill a producer": self.kill_producer,
+            "kill a worker": self.kill_worker,
+            "kill the workers' parent": self.kill_parent,
+            "kill and resize a job": self.kill_ranks,
+            "stop a producer": lambda: self.pause(self.lasting.process),
+            "stop a rank": lambda: self.pause(self.job.ranks[0]),
+            "flip a bit in a file": lambda: self.flip("train/*.pt"),
+            "flip a bit in meta.pkl": lambda: self.flip("meta.pkl"),
+            "flip a bit in a private entry": lambda: self.flip(".[cm]*/*"),
+            "truncate a file": lambda: os.truncate(self.pick("train/*.pt"), self.random.randrange(4000)),
+            "empty a file": lambda: self.overwrite(b""),
+            "swap in another index": lambda: self.overwrite(self.pick("*/*.pt").read_bytes()),
+            "swap in another stream": lambda: self.overwrite(self.foreign),
+            "delete a file": lambda: self.pick("train/*.pt").unlink(),
+            "delete a private entry": lambda: self.pick(".*/*").unlink(),
+            "rm -rf queue": lambda: shutil.rmtree(self.queue, ignore_errors=True),
+        }
+
+    def footprint(self):
+        """Megabytes, threads and descriptors of the two processes that live throughout."""
+        processes = [psutil.Process(p.pid) for p in (self.trainer.ranks[0], self.lasting.process)]
+        return [(p.memory_info().rss / 1e6, p.num_threads(), p.num_fds()) for p in processes]
+
+    def run(self, batches, count):
+        injected, footprints, most_files = Counter(), [], 0
+        faults = list(self.faults().items())
+        turns = (fault for _ in itertools.count() for fault in self.random.sample(faults, len(faults)))
+        while (done := injected.total()) < count:
+            # Each fault lands while batches are flowing.
+            start, self.allowed.value = batches * done // count, batches * (done + 1) // count
+            time.sleep(self.random.random() * 0.02)
+            name, inject = next(turns)
+            with suppress(IndexError, FileNotFoundError, psutil.NoSuchProcess):
+                inject()
+                injected[name] += 1
+            until(lambda start=start: self.trainer.position > (start + self.allowed.value) // 2)
+            until(lambda start=start: self.job.position >= start)
+            footprints.append(self.footprint())
+            most_files = max(most_files, len(list(self.queue.glob("train/*.pt"))))
+        until(lambda: self.trainer.position == batches and self.job.position > batches - MOST_RANKS)
+        return injected, footprints, most_files
+
+
+def chaos(batches, faults, seed):
+    """Return a report, or raise `AssertionError`."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        world = Chaos(Path(folder, "queue"), seed)
+        try:
+            injected, footprints, most_files = world.run(batches, faults)
+        finally:
+            world.close()
+    lines = [
+        f"Two jobs took {batches:,} batches each through {faults} faults: none wrong, missing or repeated."
+    ]
+    lines += [f"{count:6}  {name}" for name, count in sorted(injected.items())]
+    # Each of four producers can finish one file that is no longer wanted.
+    bound = WINDOW * (1 + MOST_RANKS) + 4
+    lines.append(f"At most {most_files} train files on disk; the windows allow {bound}.")
+    assert most_files <= bound, lines[-1]
+    quarter = len(footprints) // 4
+    for who, samples in zip(("Trainer", "Producer"), zip(*footprints, strict=True), strict=True):
+        for unit, slack, values in zip(
+            ("MB", "threads", "descriptors"), (10, 3, 6), zip(*samples, strict=True), strict=True
+        ):
+            early, late = max(values[quarter : 2 * quarter]), max(values[-quarter:])
+            lines.append(f"{who}: {early:.0f} {unit} in the second quarter, {late:.0f} in the last.")
+            assert late <= early + slack, lines[-1]
+    return "\n".join(lines)
+
+
+@click.command()
+@click.option("--batches", default=100_000)
+@click.option("--faults", default=320)
+@click.option("--seed", default=0)
+def main(batches, faults, seed):
+    click.echo(chaos(batches, faults, seed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Producers on a real two-node Ray cluster. test_ray.py runs this where there is only loopback."""
+
+import os
+import secrets
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from support import TESTS, Command, config, expected, gone, take, until
+
+from batchspool.common.layout import QueueDir
+from batchspool.common.members import Roster
+from batchspool.consumer import DatasetConsumer
+
+assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]
+ADDRESS = "127.0.0.2:6379"
+BIN, here = Path(sys.executable).parent, Path.cwd()
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0"}
+os.environ |= {"RAY_TMPDIR": "/dev/shm", "RAY_health_check_initial_delay_ms": "0"}
+os.environ |= {"RAY_health_check_period_ms": "500", "RAY_health_check_failure_threshold": "4"}
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+del os.environ["PYTHONPATH"]
+
+for folder in ("code", "private"):
+    (here / folder).mkdir()
+(here / "code/helper.py").write_text((TESTS / "providers.py").read_text())
+(here / "code/mine.py").write_text("import helper\nclass Mine(helper.Numbered): pass")
+settings = "".join(f"{key} = {value}\n" for key, value in config().stream.items() if key != "provider")
+(here / "code/job.toml").write_text(f'provider = "mine.py:Mine"\n{settings}')
+
+
+def node(*options):
+    """Start a node that sees neither code/ nor private/."""
+    hide = 'mount -t tmpfs none code && mount -t tmpfs none private && exec "$@"'
+    start = [BIN / "ray", "start", "--block", "--disable-usage-stats", "--num-cpus=2"]
+    start += ["--node-ip-address=127.0.0.2", "--object-store-memory=100000000", *options]
+    return Command(["unshare", "--mount", "sh", "-c", hide, "sh", *start], logs=here).says("started")
+
+
+def launch(*options):
+    return Command(
+        [BIN / "batchspool", "produce", "code/job.toml", f"--ray={ADDRESS}", *options], logs=here
+    )
+
+
+def serving(roster=Roster(QueueDir("queue"))):  # noqa: B008
+    return {p.card["pid"] for p in roster.look().values() if p.serving and p.alive and p.card}
+
+
+head, other = node("--head", "--port=6379", "--include-dashboard=false"), node(f"--address={ADDRESS}")
+
+assert "cannot see the queue" in launch("--queue=private/queue").fails()
+assert "wrong phase" in launch("--queue=broken", "--set=bad_file=2").fails()
+
+job = launch("--workers=2", "--cpus-per-worker=1", "--gpus-per-worker=0").says("Producing")
+until(lambda: len(serving()) == 2)
+with DatasetConsumer("queue") as data:
+    batches = take(data, 50)
+    lost = serving() & {process.pid for process in other.children}
+    assert len(lost) == 1
+    for process in [psutil.Process(other.process.pid), *other.children]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    batches += take(data, 50)
+    until(lambda: len(serving() - lost) == 2, 120)
+    assert batches + take(data, 50) == expected(config(), range(150))
+
+workers = [psutil.Process(pid) for pid in serving()]
+job.ctrl_c()
+assert "Traceback" not in job.succeeds()
+until(lambda: all(map(gone, workers)))
+print("The stream survived the loss of a node.")

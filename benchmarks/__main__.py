@@ -9,7 +9,7 @@ import click
 
 from .harness import HEADER
 
-SUITES = ["headline", "scale"]
+SUITES = ["headline", "scale", "corpora"]
 
 
 @click.command()

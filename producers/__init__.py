@@ -3,7 +3,10 @@
 from ..common.config import load_config
 from ..common.errors import BatchspoolError, ConfigError, CorpusError, ProviderError
 from .base import DataProviderBase, FileRequest
+from .causal_lm import CausalLM
 from .char_diffusion import CharDiffusion
+from .corpus import CorpusProvider
+from .fim import FillInTheMiddle
 from .identity import NOT_CONTENT
 from .loading import load_provider, stream_of
 from .selectors import Selection, Selector
@@ -13,11 +16,14 @@ from .windows import Windows
 __all__ = [
     "NOT_CONTENT",
     "BatchspoolError",
+    "CausalLM",
     "CharDiffusion",
     "ConfigError",
     "CorpusError",
+    "CorpusProvider",
     "DataProviderBase",
     "FileRequest",
+    "FillInTheMiddle",
     "ProviderError",
     "Selection",
     "Selector",

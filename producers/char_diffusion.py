@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..common.errors import ProviderError
+from ..common.kernels import Ints
 from ..common.layout import SPLITS
 from ..common.schema import narrowest
 from ..common.settings import folder_of
 from . import masking
 from .base import FileRequest, schema
 from .corpus import Corpus, CorpusProvider, Shape, open_corpus
-from .kernels import Ints
 from .randomness import keys, shuffled
 from .selectors import Fixed, Selection, Selector, parse_stage
 from .windows import LineWindows, UniformWindows, Windows

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import Ints, fill, kernel, word
+from ..common.kernels import Ints, fill, kernel, word
 
 IGNORE_INDEX = -100
 STICKY_ROUNDS = 1000

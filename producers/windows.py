@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .kernels import Ints, kernel
+from ..common.kernels import Ints, kernel
 from .randomness import below
 
 

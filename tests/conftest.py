@@ -3,6 +3,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+from small_tokenizers import train_tokenizers
 from support import Command, Producer
 
 from batchspool.consumer import DatasetConsumer
@@ -13,6 +14,12 @@ def _private_cache(tmp_path_factory):
     os.environ["BATCHSPOOL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["PYTHONPATH"] = os.path.dirname(__file__)
+
+
+@pytest.fixture(scope="session")
+def tokenizers(tmp_path_factory):
+    """Paths of small tokenizers of the three common kinds, trained here."""
+    return train_tokenizers(tmp_path_factory.mktemp("tokenizers"))
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from itertools import count
 import numpy as np
 import pytest
 
+from batchspool.common.kernels import word
 from batchspool.producers import Windows, load_config, masking
-from batchspool.producers.kernels import word
 from batchspool.producers.loading import resolve
 from batchspool.producers.selectors import Diffusion, Span, Sticky
 

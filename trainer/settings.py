@@ -42,6 +42,9 @@ class TrainSettings(Settings):
     max_steps: int = Field(700, ge=1, description="Optimizer steps in all.")
     learning_rate: float = Field(5e-3, gt=0, description="The peak; it then decays to a tenth.")
     warmup_steps: int = Field(30, ge=0, description="Steps up to the peak.")
+    causal_weight: float = Field(
+        0.5, ge=0, le=1, description="Fill in the middle: the causal loss's share. Gaps get the rest."
+    )
     eval_every: int = Field(100, ge=1, description="Steps between evaluations.")
     eval_batches: int = Field(10, ge=1, description="Size of the fixed validation set.")
     checkpoint_every: int = Field(100, ge=1, description="Steps between checkpoints.")

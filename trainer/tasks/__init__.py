@@ -6,11 +6,13 @@ from typing import Any
 from ...common.errors import ConfigError
 from ..settings import TrainSettings
 from .base import Sampling, Task
+from .causal import CausalTask
+from .fim import FimTask
 from .masked import MaskedTask
 
 __all__ = ["Sampling", "Task", "build_task"]
 
-TASKS: dict[str, type[Task]] = {"MLM": MaskedTask}
+TASKS: dict[str, type[Task]] = {"MLM": MaskedTask, "CLM": CausalTask, "FIM": FimTask}
 
 
 def build_task(meta: Mapping[str, Any], settings: TrainSettings) -> Task:

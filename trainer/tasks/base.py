@@ -97,6 +97,20 @@ class TokenTask(Task):
         labels = batch["y"].long()
         return self.model.losses(hidden.view(*labels.shape, -1), labels, self.ignore_index)
 
+    def with_blanks(self, codec: TextCodec, sampling: Sampling) -> list[int]:
+        """Return the prompt with a mask for each blank or, if it has none, `length` masks after it."""
+        if (mask_id := self.meta.get("mask_token_id")) is None:
+            raise ConfigError("sampling needs mask_token_id from the provider's build_meta")
+        first, *rest = sampling.prompt.split(sampling.blank)
+        ids = codec.encode(first)
+        for part in rest:
+            ids += [mask_id, *codec.encode(part)]
+        return ids if rest else ids + [mask_id] * sampling.length
+
+
+def mean(losses: Tensor, counted: Tensor) -> Tensor:
+    return (losses * counted).sum() / counted.sum().clamp(min=1)
+
 
 def total(losses: Tensor, counted: Tensor) -> tuple[float, float]:
     return float(losses[counted].sum()), float(counted.sum())

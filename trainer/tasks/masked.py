@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...common.errors import ConfigError
 from ...consumer import Batch, TextCodec
-from .base import Sampling, Sums, TokenTask, by_group, total
+from .base import Sampling, Sums, TokenTask, by_group, mean, total
 
 UNMASKING_STEPS = 32
 POLISHING_STEPS = 200
@@ -18,7 +17,7 @@ class MaskedTask(TokenTask):
         if "t" in batch:  # Masked diffusion's bound on the loss per token.
             tokens = batch["length"].sum() if "length" in batch else losses.numel()
             return (losses / batch["t"][:, None]).sum() / tokens
-        return losses.sum() / (batch["y"] != self.ignore_index).sum().clamp(min=1)
+        return mean(losses, batch["y"] != self.ignore_index)
 
     def measure(self, batch: Batch) -> Sums:
         losses, scored = self._losses(batch), batch["y"] != self.ignore_index
@@ -35,13 +34,7 @@ class MaskedTask(TokenTask):
 
     def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:
         """Fill the prompt's blanks or, if it has none, go on from it, one window at a time."""
-        if (mask_id := self.meta.get("mask_token_id")) is None:
-            raise ConfigError("sampling needs mask_token_id from the provider's build_meta")
-        first, *rest = sampling.prompt.split(sampling.blank)
-        ids = codec.encode(first)
-        for part in rest:
-            ids += [mask_id, *codec.encode(part)]
-        row = torch.tensor(ids if rest else ids + [mask_id] * sampling.length)
+        row, mask_id = torch.tensor(self.with_blanks(codec, sampling)), self.meta["mask_token_id"]
         while (row == mask_id).any():
             blank = int((row == mask_id).nonzero()[0])
             start = max(0, min(blank - self.context // 2, len(row) - self.context))

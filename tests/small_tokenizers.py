@@ -1,0 +1,42 @@
+"""Real tokenizers that need no download."""
+
+from pydoc_data.topics import topics
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+ENGLISH = "\n".join(topics[key] for key in sorted(topics))
+
+
+def train_tokenizers(folder):
+    byte_level = Tokenizer(models.BPE())
+    byte_level.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    byte_level.decoder = decoders.ByteLevel()
+    wordpiece = Tokenizer(models.WordPiece())
+    wordpiece.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    wordpiece.decoder = decoders.WordPiece()
+    prefixing = Tokenizer(models.BPE(unk_token="<unk>"))  # Like Llama 2's, it marks the start of a text.
+    prefixing.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    options = {"vocab_size": 600, "show_progress": False}
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    plans = {
+        "byte_level": (
+            byte_level,
+            trainers.BpeTrainer(special_tokens=["<|endoftext|>"], initial_alphabet=alphabet, **options),
+        ),
+        "wordpiece": (
+            wordpiece,
+            trainers.WordPieceTrainer(special_tokens=["[PAD]", "[UNK]", "[SEP]", "[MASK]"], **options),
+        ),
+        "prefixing": (prefixing, trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], **options)),
+    }
+    for name, (tokenizer, trainer) in plans.items():
+        tokenizer.train_from_iterator(ENGLISH[:100_000].splitlines(), trainer)
+        tokenizer.enable_truncation(16)  # As many are saved. It must have no effect.
+        tokenizer.save(str(folder / f"{name}.json"))
+    return {name: folder / f"{name}.json" for name in plans}
+
+
+def load(path):
+    tokenizer = Tokenizer.from_file(str(path))
+    tokenizer.no_truncation()
+    return tokenizer

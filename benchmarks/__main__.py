@@ -9,7 +9,7 @@ import click
 
 from .harness import HEADER
 
-SUITES = ["headline", "scale", "corpora"]
+SUITES = ["headline", "scale", "corpora", "packing"]
 
 
 @click.command()

@@ -18,7 +18,6 @@ class TextCodec:
         self._subwords = None
         if "tokenizer_json" in meta:
             self._subwords = require("tokenizers", "hf").Tokenizer.from_str(meta["tokenizer_json"])
-            self._subwords.encode_special_tokens = True
         self._names = {
             token: f"[{key.removesuffix('_token_id').upper()}]"
             for key, token in meta.items()
@@ -31,8 +30,10 @@ class TextCodec:
     def has_text(self) -> bool:
         return bool(self._itos or self._is_bytes or self._subwords)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, control_tokens: bool = False) -> list[int]:
+        """Text that spells a special token stays text, unless `control_tokens` is set."""
         if self._subwords:
+            self._subwords.encode_special_tokens = not control_tokens
             return list(self._subwords.encode(text, add_special_tokens=False).ids)
         if self._is_bytes:
             return list(text.encode(errors="surrogateescape"))

@@ -10,6 +10,7 @@ from ..common.errors import (
 )
 from ..common.stream import Stream
 from ..common.text import TextCodec
+from .causal_models import call_model, model_inputs
 from .dataset import DatasetConsumer
 from .device import Batch
 
@@ -24,4 +25,6 @@ __all__ = [
     "Stream",
     "StreamMismatchError",
     "TextCodec",
+    "call_model",
+    "model_inputs",
 ]

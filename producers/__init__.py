@@ -3,8 +3,10 @@
 from ..common.config import load_config
 from ..common.errors import BatchspoolError, ConfigError, CorpusError, ProviderError
 from .base import DataProviderBase, FileRequest
+from .byte_words import ByteWords
 from .causal_lm import CausalLM
 from .char_diffusion import CharDiffusion
+from .chat import ChatSFT
 from .corpus import CorpusProvider
 from .fim import FillInTheMiddle
 from .identity import NOT_CONTENT
@@ -16,8 +18,10 @@ from .windows import Windows
 __all__ = [
     "NOT_CONTENT",
     "BatchspoolError",
+    "ByteWords",
     "CausalLM",
     "CharDiffusion",
+    "ChatSFT",
     "ConfigError",
     "CorpusError",
     "CorpusProvider",

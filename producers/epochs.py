@@ -34,7 +34,7 @@ def permute(number: int, count: int, key: np.uint64) -> int:
             low ^= np.int64(word(key, high * ROUNDS + turn + 1) >> np.uint64(64 - low_bits))
         number = high << low_bits | low
         if number < count:
-            return number
+            return int(number)
 
 
 @kernel

@@ -16,7 +16,7 @@ from ..common.errors import ConfigError
 from ..common.settings import Settings
 from ..common.stream import digest
 from .disk import content_hashes, files_under
-from .plugins import source_files
+from .plugins import PACKAGE, source_files
 
 
 class _NotContent:
@@ -91,7 +91,12 @@ def code_hash(provider: type, config: BaseModel) -> str:
 
 @cache
 def _own_code() -> list[str]:
-    return _hashes(set(Path(__file__).parent.rglob("*.py")))
+    files = [
+        *PACKAGE.glob("producers/**/*.py"),
+        *PACKAGE.glob("packing/*.py"),
+        PACKAGE / "common/kernels.py",
+    ]
+    return _hashes(set(files))
 
 
 def _hashes(files: set[Path]) -> list[str]:

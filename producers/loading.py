@@ -8,15 +8,17 @@ from ..common.errors import BatchspoolError, ConfigError, ProviderError
 from ..common.settings import validate
 from ..common.stream import Stream
 from .base import DataProviderBase
+from .byte_words import ByteWords
 from .causal_lm import CausalLM
 from .char_diffusion import CharDiffusion
+from .chat import ChatSFT
 from .fim import FillInTheMiddle
 from .identity import name_of
 from .plugins import find_class, users_traceback
 from .randomness import global_generators_kept, seed_all
 
 BUILT_IN: dict[str, type[DataProviderBase]] = {
-    name_of(cls): cls for cls in (CharDiffusion, CausalLM, FillInTheMiddle)
+    name_of(cls): cls for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT)
 }
 
 

@@ -3,7 +3,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from small_tokenizers import train_tokenizers
+from small_tokenizers import make_chat_model, train_tokenizers
 from support import Command, Producer
 
 from batchspool.consumer import DatasetConsumer
@@ -20,6 +20,12 @@ def _private_cache(tmp_path_factory):
 def tokenizers(tmp_path_factory):
     """Paths of small tokenizers of the three common kinds, trained here."""
     return train_tokenizers(tmp_path_factory.mktemp("tokenizers"))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory, tokenizers):
+    """A folder with a tiny random model, and its tokenizer with a ChatML template."""
+    return make_chat_model(tokenizers["byte_level"], tmp_path_factory.mktemp("chat_model"))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from batchspool.common.config import Config
@@ -22,6 +23,8 @@ ROOT = TESTS.parent
 TINY_MODEL = ["--set=train.layers=1", "--set=train.width=16", "--set=train.heads=2"]
 TINY_MODEL += ["--set=train.eval_batches=2", "--set=train.device=cpu"]
 TINY_STREAM = ["--set=batch_size=4", "--set=block_size=32", "--set=batches_per_file=5"]
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 # Forked from a process that has done the imports and nothing else.
 PROCESSES = multiprocessing.get_context("forkserver")

@@ -119,8 +119,11 @@ def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, queue,
 
 
 @pytest.mark.parametrize("source", [*bundled_names(), *map(str, sorted(ROOT.glob("examples/*.toml")))])
-def test_every_shipped_config_trains(cli, tmp_path, tokenizers, source):
-    offline = {"bert_mlm": [f"--set=tokenizer={tokenizers['wordpiece']}"]}.get(source, [])
+def test_every_shipped_config_trains(cli, tmp_path, tokenizers, chat_model, source):
+    offline = {
+        "bert_mlm": [f"--set=tokenizer={tokenizers['wordpiece']}"],
+        "chat_sft": [f"--set=tokenizer={chat_model}", "--set=block_size=128"],
+    }.get(source, [])
     output = cli("run", source, *TINY, *offline, "--set=train.max_steps=3", "--out=out").succeeds()
     assert "Sample:" in output
     assert metrics(tmp_path / "out")[-1]["val_loss"] > 0

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from support import config, expected, file_of, indexes, plain, take, until
+from support import config, expected, file_of, indexes, needs_cuda, plain, take, until
 
 from batchspool.consumer import BatchspoolError, ControlsError, QueueTimeoutError, StreamMismatchError
 
@@ -216,7 +216,7 @@ def test_importing_the_consumer_loads_no_producer_and_no_heavy_library():
     assert not {"numba", "transformers", "lightning", "batchspool.producers"} & set(loaded)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("source", [config(batch_size=16, block_size=1024), config("Assorted")])
 def test_batches_on_a_busy_gpu_equal_those_on_the_cpu(producer, consumer, source):
     producer(source)

@@ -23,16 +23,26 @@ PRESETS: dict[str, dict[str, Any]] = {
         "checkpoint_every": 1000,
         "log_every": 50,
     },
+    "finetune": {
+        "max_steps": 40,
+        "learning_rate": 2e-5,
+        "warmup_steps": 5,
+        "eval_every": 10,
+        "eval_batches": 2,
+        "log_every": 5,
+    },
 }
 
 
 class TrainSettings(Settings):
     """The defaults are those of the `small` preset."""
 
-    preset: Literal["auto", "small", "large"] = Field(
-        "auto", description="Defaults for the other keys: `small` on the CPU and `large` on CUDA."
+    preset: Literal["auto", "small", "large", "finetune"] = Field(
+        "auto",
+        description="`auto` is `finetune` for chats, else `large` on CUDA, else `small`.",
     )
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`cpu` or `cuda`.")
+    model: str = Field("", description="Chats: a Hugging Face name or folder. By default, the tokenizer's.")
     layers: int = Field(3, ge=1, description="Transformer blocks.")
     width: int = Field(96, ge=2, description="Size of a token's vector.")
     heads: int = Field(4, ge=1, description="Attention heads.")
@@ -49,7 +59,7 @@ class TrainSettings(Settings):
     eval_batches: int = Field(10, ge=1, description="Size of the fixed validation set.")
     checkpoint_every: int = Field(100, ge=1, description="Steps between checkpoints.")
     log_every: int = Field(10, ge=1, description="Steps between lines of metrics.jsonl.")
-    seed: int = Field(0, ge=0, lt=2**63, description="For the model's first weights.")
+    seed: int = Field(0, ge=0, lt=2**63, description="For the model's first weights, and for dropout.")
     timeout_s: float = Field(300, ge=0, description="How long to wait while no producer is alive.")
     allow_new_stream: bool = Field(
         False, description="Resume even though the stream's settings or data have changed."
@@ -67,8 +77,8 @@ def check_settings(table: Mapping[str, Any]) -> TrainSettings:
     return validate(TrainSettings, table, table="train")
 
 
-def with_preset(table: Mapping[str, Any], *, on_cuda: bool) -> TrainSettings:
+def with_preset(table: Mapping[str, Any], training_type: object, *, on_cuda: bool) -> TrainSettings:
     preset = check_settings(table).preset
     if preset == "auto":
-        preset = "large" if on_cuda else "small"
+        preset = "finetune" if training_type == "SFT" else "large" if on_cuda else "small"
     return check_settings({**check_settings({}).model_dump(), **PRESETS[preset], **table, "preset": preset})

@@ -37,7 +37,7 @@ def train(
         meta = first.meta
         table = {**meta["train"], **table} if inherit else table
         device = choose_device(check_settings(table).device)
-        settings = with_preset(table, on_cuda=device.type == "cuda")
+        settings = with_preset(table, meta.get("training_type"), on_cuda=device.type == "cuda")
         stream = Stream(meta["stream"])
         data = DatasetConsumer(queue, device=device, timeout_s=settings.timeout_s, stream=stream)
         meta = data.meta
@@ -86,6 +86,8 @@ class Training:
                 self.save()
                 display.say(f"Stopped after step {self.step}. The same command goes on from there.")
                 raise
+        if self.data.rank == 0:
+            self.task.export(self.run.path)
 
     def take_step(self) -> None:
         asked = time.perf_counter()
@@ -93,6 +95,8 @@ class Training:
         self.meter.wait_s += time.perf_counter() - asked
         self.meter.tokens += batch[self.task.needs_fields[0]].numel() * self.data.world_size
 
+        # Dropout then depends on the step alone, and not on where the run was last resumed.
+        torch.manual_seed(hash((self.settings.seed, self.step, self.data.rank)) % 2**63)
         self.optimizer.zero_grad()
         with self.autocast():
             loss = self.loss_of(batch)

@@ -38,7 +38,7 @@ class Text:
 
 class Corpus:
     def __init__(self, store: Store, roles: tuple[str, ...]) -> None:
-        self._store = store
+        self.store = store
         self.vocabulary = Vocabulary(**store.facts["vocabulary"]).with_roles(roles)
         tokens, val_start = store.arrays["tokens"], store.facts["val_start"]
         documents, lines = store.arrays["documents"], store.arrays["lines"]

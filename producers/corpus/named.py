@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 
+from ...common.config import BUNDLED
 from ...common.errors import CorpusError
 from ..disk import cached
 
@@ -19,12 +20,15 @@ DOWNLOADS = {
         "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
     )
 }
-NAMES = (PYTHON_DOCS, *DOWNLOADS)
+EXAMPLE_CHATS = "example_chats"
+NAMES = (PYTHON_DOCS, EXAMPLE_CHATS, *DOWNLOADS)
 MAX_DOWNLOAD_BYTES = 1 << 26
 
 
 def named_file(name: str) -> Path:
-    """Return a named corpus as a text file in the cache, fetching it the first time."""
+    """Return a named corpus as a file, fetching it into the cache the first time."""
+    if name == EXAMPLE_CHATS:
+        return BUNDLED / f"{name}.jsonl"
     if name == PYTHON_DOCS:
         from pydoc_data.topics import topics
 

@@ -7,12 +7,20 @@ from ...common.errors import ConfigError
 from ..settings import TrainSettings
 from .base import Sampling, Task
 from .causal import CausalTask
+from .chat import ChatTask
 from .fim import FimTask
 from .masked import MaskedTask
+from .words import WordTask
 
 __all__ = ["Sampling", "Task", "build_task"]
 
-TASKS: dict[str, type[Task]] = {"MLM": MaskedTask, "CLM": CausalTask, "FIM": FimTask}
+TASKS: dict[str, type[Task]] = {
+    "MLM": MaskedTask,
+    "CLM": CausalTask,
+    "FIM": FimTask,
+    "WORDS": WordTask,
+    "SFT": ChatTask,
+}
 
 
 def build_task(meta: Mapping[str, Any], settings: TrainSettings) -> Task:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,6 +64,9 @@ class Task(nn.Module):
         """Return a sample."""
         raise NotImplementedError
 
+    def export(self, folder: Path) -> None:
+        """Save the finished model in another library's format, if there is one."""
+
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
@@ -71,7 +75,8 @@ class Task(nn.Module):
         """Draw an ordinary token for each row of `logits`."""
         logits = logits.float().cpu()
         special = [*self.meta.get("special_token_ids", []), self.meta.get("mask_token_id")]
-        logits[:, [token for token in special if token is not None]] = -torch.inf
+        stops = [None, *self.meta.get("stop_token_ids", [])]
+        logits[:, [token for token in special if token not in stops]] = -torch.inf
         if temperature == 0:
             return logits.argmax(-1)
         return torch.multinomial((logits / temperature).softmax(-1), 1, generator=rng)[:, 0]

@@ -1,0 +1,162 @@
+"""Rows of chats, packed or padded, that go straight into a Hugging Face model."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.errors import CorpusError
+from ...common.extras import require
+from ...common.kernels import Ints, kernel
+from ...common.layout import SPLITS
+from ...common.schema import narrowest
+from ...packing.plan import Numbers, plan_packing
+from ...packing.sequences import write_item, write_padding
+from ..base import DataProviderBase, FileRequest, schema
+from ..corpus.provider import file_contents
+from ..corpus.readers import kind_of
+from ..corpus.sources import split_files
+from ..corpus.store import StoreWriter, open_store
+from ..corpus.vocabulary import Vocabulary
+from ..epochs import epoch_order, order_key
+from ..identity import content_of
+from ..masking import IGNORE_INDEX
+from .settings import ChatSettings
+
+log = logging.getLogger("batchspool")
+
+MASKING_VERSION = 1
+"""Raise it whenever the same chat would get other tokens or labels."""
+_PREPARING = {"block_size", "encoding", "too_long", "train_on", "val_fraction"}
+
+
+@kernel
+def write_rows(
+    ids: Ints,
+    labels: Ints,
+    positions: Ints,
+    used: Numbers,
+    rows: Numbers,
+    firsts: Numbers,
+    chats: Numbers,
+    offsets: Numbers,
+    tokens: NDArray[Any],
+    scored: NDArray[np.bool_],
+    pad_id: int,
+) -> None:
+    """Row `r` of the plan holds `chats[firsts[r]:firsts[r + 1]]`."""
+    for i, row in enumerate(rows):
+        start = 0
+        for chat in chats[firsts[row] : firsts[row + 1]]:
+            source, counts = tokens[offsets[chat] : offsets[chat + 1]], scored[offsets[chat] :]
+            write_item(ids[i, start:], positions[i, start:], source)
+            out = labels[i, start:]
+            for j in range(len(source)):
+                token = source[j]
+                out[j] = token if counts[j] else IGNORE_INDEX
+            start += len(source)
+        write_padding(ids[i, start:], positions[i, start:], pad_id)
+        labels[i, start:], used[i] = IGNORE_INDEX, start
+
+
+class ChatSFT(DataProviderBase):
+    """`labels` equal `input_ids` in the assistant's turns and are -100 elsewhere. The model shifts them."""
+
+    type_name = "chat_sft"
+
+    class Config(ChatSettings):
+        pass
+
+    config: Config
+
+    @classmethod
+    def content_settings(cls, config: Any) -> dict[str, Any]:
+        return super().content_settings(config) | file_contents(config) | {"masking": MASKING_VERSION}
+
+    def setup(self) -> None:
+        config = self.config
+        files = split_files(config.corpus, config.val_corpus)
+        every = [*files["train"], *files["val"]]
+        if others := [file for file in every if kind_of(file) not in ("json", "parquet")]:
+            raise CorpusError(
+                f"{others[0]} is not a .json, .jsonl or .parquet file. Rename it, or name only the "
+                'chats with a glob such as "data/*.jsonl".'
+            )
+
+        def prepare(out: StoreWriter) -> dict[str, Any]:
+            require("transformers", "hf")
+            from .prepare import Preparation
+
+            return Preparation(config).write(out, files)
+
+        key = [MASKING_VERSION, file_contents(config), content_of(config.chat_template)]
+        self._chats = open_store("chats", [*key, config.model_dump(include=_PREPARING)], every, prepare)
+        self._plan = open_store("rows", [self._chats.name, config.packing], [], self._plan_rows)
+        self._vocabulary = Vocabulary(**self._chats.facts["vocabulary"])
+        self._pad_id = self._vocabulary.ids.get("pad", self._vocabulary.ids.get("eos", 0))
+        self._keys = {split: order_key(config.seed, split) for split in SPLITS}
+
+    def _plan_rows(self, out: StoreWriter) -> dict[str, Any]:
+        size, packing, arrays = self.config.block_size, self.config.packing, self._chats.arrays
+        rows = {}
+        for split in SPLITS:
+            chats = arrays[split]
+            if packing == "none":
+                starts = np.arange(len(chats)) * size
+            else:
+                starts = plan_packing(np.diff(arrays["offsets"])[chats], size, packing).starts
+            order, rows[split] = np.argsort(starts), int(starts.max()) // size + 1
+            out.append(f"{split}_chats", chats[order], np.int64)
+            out.append(split, np.searchsorted(starts[order], np.arange(rows[split] + 1) * size), np.int64)
+        counts = self._chats.facts["counts"]
+        report = {
+            key: counts.get(key, 0)
+            for key in ("kept", "no_reply", "too_long", "truncated", "typed_control_tokens")
+        }
+        report["loss_share"] = counts["scored_tokens"] / counts["tokens"]
+        report["row_fill"] = counts["tokens"] / (size * sum(rows.values()))
+        log.info(_describe(report, rows))
+        return {"preparation": report, "rows_per_epoch": rows}
+
+    def build_meta(self) -> dict[str, Any]:
+        row, facts = ("int64", self.config.block_size), self._chats.facts
+        third = "attention_mask" if self.config.packing == "none" else "position_ids"
+        return {
+            **self._vocabulary.meta(),
+            **self._plan.facts,
+            "training_type": "SFT",
+            "ignore_index": IGNORE_INDEX,
+            "pad_token_id": self._pad_id,
+            "tokenizer_name": self.config.tokenizer,
+            "prompt_format": facts["prompt_format"],
+            "stop_token_ids": facts["stop_token_ids"],
+            "batch_schema": schema(input_ids=row, labels=row, **{third: row}),
+        }
+
+    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
+        request.accept_controls()
+        split, size, arrays = request.split, self.config.block_size, self._chats.arrays
+        firsts, chats = self._plan.arrays[split], self._plan.arrays[f"{split}_chats"]
+        rows = epoch_order(request.first_row, request.rows, len(firsts) - 1, self._keys[split])
+        ids = np.empty((request.rows, size), self._vocabulary.dtype)
+        labels, positions = np.empty_like(ids), np.empty(ids.shape, narrowest(0, size - 1))
+        used = np.empty(request.rows, np.int64)
+        cached = (arrays["offsets"], arrays["tokens"], arrays["scored"])
+        write_rows(ids, labels, positions, used, rows, firsts, chats, *cached, self._pad_id)
+        if self.config.packing != "none":
+            return {"input_ids": ids, "labels": labels, "position_ids": positions}
+        seen = np.arange(size, dtype=np.int32) < used[:, None].astype(np.int32)
+        return {"input_ids": ids, "labels": labels, "attention_mask": seen.view(np.int8)}
+
+
+def _describe(report: Mapping[str, Any], rows: Mapping[str, int]) -> str:
+    typed = report["typed_control_tokens"]
+    return (
+        f"Chats: {report['kept']:,} kept ({report['truncated']:,} of them truncated), "
+        f"{report['no_reply'] + report['too_long']:,} dropped ({report['no_reply']:,} with no reply to "
+        f"train on, {report['too_long']:,} too long).\n"
+        f"Rows: {rows['train']:,} train and {rows['val']:,} val, {report['row_fill']:.1%} full. "
+        f"{report['loss_share']:.1%} of the tokens carry a loss."
+    ) + f"\n{typed:,} chats spell a control token in their text. It becomes that token." * bool(typed)

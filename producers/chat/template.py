@@ -1,0 +1,240 @@
+"""Find a conversation's replies in its rendered text, with a template that has first passed some trials."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+from .conversations import Conversation, Message
+from .tracing import Piece, TracedTemplate
+
+Span = tuple[int, int]
+
+
+class Rendered(NamedTuple):
+    text: str
+    replies: list[Span]
+    """The characters that carry a loss."""
+
+    @property
+    def labelled(self) -> str:
+        return "".join(self.text[start:stop] for start, stop in self.replies)
+
+
+def _chat(*turns: Message | tuple[str, str], tools: list[Any] | None = None) -> Conversation:
+    messages = [turn if isinstance(turn, dict) else {"role": turn[0], "content": turn[1]} for turn in turns]
+    return Conversation(messages, tools, [message["role"] == "assistant" for message in messages])
+
+
+_ASK, _REPLY = ("user", "Qz1"), ("assistant", "Rz1")
+_TWO_TURNS = (_ASK, _REPLY, ("user", "Qz2"), ("assistant", "Rz2"))
+_FUNCTION = {"name": "fz1", "arguments": {"kz1": "Vz1"}}
+_CALL = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": "a1b2c3d4e", "type": "function", "function": _FUNCTION}],
+}
+_RESULT = {"role": "tool", "name": "fz1", "tool_call_id": "a1b2c3d4e", "content": "Tz1"}
+_PARAMETERS = {"type": "object", "properties": {"kz1": {"type": "string", "description": "D"}}}
+_TOOLS = [{"type": "function", "function": {"name": "fz1", "description": "D", "parameters": _PARAMETERS}}]
+
+
+class ChatTemplate:
+    """Every method raises `ValueError`, with the cause, for what the template cannot do right."""
+
+    def __init__(self, source: str, variables: Mapping[str, Any], control_tokens: Iterable[str]) -> None:
+        try:
+            self._traced = TracedTemplate(source, variables)
+        except Exception as error:
+            line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise ValueError(f"it is not valid Jinja{line}: {error}") from None
+        tokens = sorted((token for token in control_tokens if token.strip()), key=len, reverse=True)
+        self.control = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self._eos = variables.get("eos_token")
+        self._wants_parts = False  # Content as [{"type": "text", ...}] instead of a string.
+        self._call_style: tuple[bool, bool] = (False, False)  # Arguments as a string; no content as null.
+        self._headers: list[str] = []
+        self._lacking_stop = self._call_stop = ""
+        self._learn_turns()
+
+    def render(self, conversation: Conversation) -> Rendered:
+        messages = conversation.messages
+        calls = [c["function"]["name"] for m in messages if "tool_calls" in m for c in m["tool_calls"]]
+        roles = {message["role"] for message in messages}
+        if calls and self._tool_call_trouble:
+            raise ValueError(self._tool_call_trouble)
+        if "tool" in roles and self._tool_result_trouble:
+            raise ValueError(self._tool_result_trouble)
+        if "system" in roles and self._system_trouble:
+            raise ValueError(self._system_trouble)
+        text, turns = self._turns(conversation)
+        if calls:
+            said = "".join(text[turn.start : turn.stop] for turn in turns)
+            if any(said.count(name) < calls.count(name) for name in calls):
+                raise ValueError("the chat template drops some of this conversation's tool calls")
+        return Rendered(text, self._trained(turns, conversation))
+
+    def prompt_around(self, placeholder: str) -> str:
+        """Return the text that asks the model to answer `placeholder`."""
+        return self._trace(_chat(("user", placeholder)).messages, None, prompt=True)[0]
+
+    def _learn_turns(self) -> None:
+        failure = "it does not print the messages"
+        for self._wants_parts in (False, True):
+            try:
+                text, pieces = self._trace(_chat(*_TWO_TURNS).messages, None)
+                if all(content in text for _, content in _TWO_TURNS):
+                    break
+            except ValueError as error:
+                failure = str(error)
+        else:
+            raise ValueError(failure)
+        own = [piece for piece in pieces if piece.message["role"] == "assistant"]
+        if len(own) != 2 or not all(f"Rz{n}" in text[p.start : p.stop] for n, p in enumerate(own, 1)):
+            raise ValueError(
+                "its turns cannot be found: it must print them in a `for` loop over `messages`"
+            )
+
+        self._learn_header(_chat(_ASK), text[own[0].start : text.index("Rz1")])
+
+        if not text[text.index("Rz2") + 3 : own[1].stop].strip():
+            # No token ends a reply, so the model stops by starting whatever comes next.
+            stop = self.control.match(text[own[1].stop :].lstrip()) or self.control.match(
+                text[own[0].stop :].lstrip()
+            )
+            if stop is None:
+                raise ValueError("no special token ends a reply, so the model could never learn to stop")
+            self._lacking_stop = stop[0]
+        if "Qz" in self.render(_chat(*_TWO_TURNS)).labelled:
+            raise ValueError("its turns cannot be found: it prints the user's text as part of a reply")
+
+    def _learn_header(self, chat: Conversation, otherwise: str = "") -> None:
+        """What a reply shares with the generation prompt is its header: the model is never asked for it."""
+        asked = self._trace(chat.messages, chat.tools)[0]
+        prompted, pieces = self._trace(chat.messages, chat.tools, prompt=True)
+        prompt = prompted[pieces[-1].stop :] if pieces else prompted.removeprefix(asked)
+        prompt = prompt.lstrip() or otherwise.lstrip()
+        for unit in re.finditer(f"({self.control.pattern}|<[^<>]*>|\\w+|.)\\s*", prompt, re.DOTALL):
+            self._headers.append(prompt[: unit.end()])
+            if "\n" not in prompt[: unit.start()]:  # Past the role's line, half a match means nothing.
+                self._headers += [prompt[:end] for end in range(unit.end(1), unit.end())]
+        self._headers.sort(key=len, reverse=True)
+
+    @cached_property
+    def stop_text(self) -> str:
+        """What follows the last word of a reply."""
+        return self.render(_chat(_ASK, _REPLY)).labelled.partition("Rz1")[2].strip()
+
+    @cached_property
+    def _system_trouble(self) -> str | None:
+        return self._context_trouble(_chat(("system", "Sz1"), _ASK, _REPLY), "Sz1", "system prompts")
+
+    @cached_property
+    def _tool_result_trouble(self) -> str | None:
+        chat = _chat(_ASK, _CALL, _RESULT, _REPLY, tools=_TOOLS)
+        trouble = self._tool_call_trouble or self._context_trouble(chat, "Tz1", "tool results")
+        if not trouble:
+            self._learn_header(_chat(_ASK, _CALL, _RESULT, tools=_TOOLS))
+        return trouble
+
+    def _context_trouble(self, chat: Conversation, mark: str, what: str) -> str | None:
+        text, turns = self._turns(chat)
+        if mark not in text:
+            return f"the chat template drops {what}"
+        if any(mark in text[turn.start : turn.stop] for turn in turns):
+            return f"the chat template prints {what} as part of a reply"
+        return None
+
+    @cached_property
+    def _tool_call_trouble(self) -> str | None:
+        troubles = []
+        for self._call_style in product((False, True), repeat=2):  # type: ignore[assignment]
+            try:
+                text, turns = self._turns(_chat(_ASK, _CALL, tools=_TOOLS))
+            except ValueError as error:
+                troubles.append(str(error))
+                continue
+            said = "".join(text[turn.start : turn.stop] for turn in turns)
+            if "fz1" in said and "Vz1" in said and "{'kz1'" not in said:
+                last = list(self.control.finditer(said))[-1:]
+                self._call_stop = last[0][0] if last and last[0].end() == len(said) else ""
+                if self._lacking_stop:  # A call is ended by whatever starts its result.
+                    text, (turn, *_) = self._turns(_chat(_ASK, _CALL, _RESULT, tools=_TOOLS))
+                    self._call_stop = self.control.findall(text, turn.start, turn.stop)[-1]
+                return None
+            troubles.append("the chat template drops tool calls")
+        self._call_style = (False, False)
+        return troubles[0]
+
+    def _trace(
+        self, messages: list[Message], tools: Any, *, prompt: bool = False
+    ) -> tuple[str, list[Piece]]:
+        styled = [self._styled(message) for message in messages]
+        try:
+            text, pieces = self._traced.render(styled, tools, prompt=prompt)
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ValueError(f"the chat template failed: {error}") from None
+        originals = {id(new): old for new, old in zip(styled, messages, strict=True) if new is not old}
+        if originals:
+            pieces = [
+                piece._replace(message=originals.get(id(piece.message), piece.message)) for piece in pieces
+            ]
+        return text, pieces
+
+    def _styled(self, message: Message) -> Message:
+        """Return a message in the form that this template expects."""
+        if self._wants_parts:
+            message = {**message, "content": [{"type": "text", "text": message["content"]}]}
+        as_string, null_content = self._call_style
+        if "tool_calls" in message and null_content:
+            message = {**message, "content": message["content"] or None}
+        if "tool_calls" in message and as_string:
+            message = {**message, "tool_calls": list(map(_with_string_arguments, message["tool_calls"]))}
+        return message
+
+    def _turns(self, conversation: Conversation) -> tuple[str, list[Piece]]:
+        """Return the text, and the part of it that the assistant has to produce."""
+        text, pieces = self._trace(conversation.messages, conversation.tools)
+        turns = []
+        for start, stop, message in pieces:
+            if message["role"] != "assistant":
+                continue
+            piece = text[start:stop].lstrip()
+            header = next((header for header in self._headers if piece.startswith(header)), "")
+            content = message.get("content")
+            if isinstance(content, str) and (said := content.strip()) and said not in piece[len(header) :]:
+                header = header[: piece.find(said)] if said in piece else header  # It begins like one.
+            start = stop - len(piece) + len(header)
+            stop = max(start, stop - len(piece) + len(piece.rstrip()))
+            if self._lacking_stop:
+                if not text[stop:].strip():
+                    text += ("tool_calls" in message and self._call_stop) or self._lacking_stop
+                following = self.control.match(text, len(text) - len(text[stop:].lstrip()))
+                stop = following.end() if following else stop
+            elif "tool_calls" in message and self._call_stop and text.startswith(self._call_stop, stop):
+                stop += 0 if text.endswith(self._call_stop, 0, stop) else len(self._call_stop)
+            if len(text) - stop < 64 and text[stop:].strip() == self._eos:  # It closes the whole chat.
+                stop = len(text.rstrip())
+            turns.append(Piece(start, stop, message))
+        return text, turns
+
+    def _trained(self, turns: list[Piece], conversation: Conversation) -> list[Span]:
+        pairs = zip(conversation.messages, conversation.trained, strict=True)
+        wanted = {id(message): trained for message, trained in pairs if message["role"] == "assistant"}
+        if not all(wanted.values()):
+            seen = list(dict.fromkeys(id(turn.message) for turn in turns))
+            if not set(seen) <= wanted.keys():  # The template has rebuilt the messages; go by their order.
+                if len(seen) != len(wanted):
+                    raise ValueError(
+                        "the chat template merges replies of which only some are to be trained on"
+                    )
+                wanted = dict(zip(seen, wanted.values(), strict=True))
+            turns = [turn for turn in turns if wanted[id(turn.message)]]
+        return [(turn.start, turn.stop) for turn in turns if turn.stop > turn.start]
+
+
+def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return {**call, "function": {**call["function"], "arguments": arguments}}

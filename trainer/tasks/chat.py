@@ -1,0 +1,75 @@
+"""Fine-tune a Hugging Face causal model on the replies in chats."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ...common.errors import ConfigError
+from ...common.extras import require
+from ...consumer import Batch, TextCodec, call_model
+from ..settings import TrainSettings
+from .base import Sampling, Sums, Task, by_group, total
+
+QUESTION = "What can you help me with?"
+
+
+class ChatTask(Task):
+    needs_meta = ("vocab_size", "tokenizer_name", "prompt_format", "stop_token_ids")
+    needs_fields = ("input_ids", "labels")
+    shape_keys = ("model",)
+
+    def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
+        super().__init__(meta, settings)
+        name, transformers = settings.model or meta["tokenizer_name"], require("transformers", "hf")
+        transformers.utils.logging.disable_progress_bar()
+        try:
+            load = transformers.AutoModelForCausalLM.from_pretrained
+            self.model = load(name, dtype=torch.float32, trust_remote_code=False).train()
+        except (OSError, ValueError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ConfigError(f"cannot load the model {name}: {cause} Name one with train.model.") from None
+        if (known := self.model.get_input_embeddings().num_embeddings) < meta["vocab_size"]:
+            raise ConfigError(
+                f"{name} knows {known:,} tokens, but the stream's tokenizer has {meta['vocab_size']:,}. "
+                "Use the model's own tokenizer."
+            )
+        if (longest := getattr(self.model.config, "max_position_embeddings", None)) and (
+            longest < meta["block_size"]
+        ):
+            raise ConfigError(f"{name} takes up to {longest:,} tokens. Lower block_size to that.")
+
+    def forward(self, batch: Batch) -> Tensor:
+        loss: Tensor = call_model(self.model, batch).loss
+        return loss
+
+    def measure(self, batch: Batch) -> Sums:
+        inputs = {key: value for key, value in batch.items() if key != "labels"}
+        logits, labels = call_model(self.model, inputs).logits[:, :-1], batch["labels"][:, 1:]
+        scored = labels != self.ignore_index
+        losses = F.cross_entropy(logits[scored].float(), labels[scored], reduction="none")
+        losses = losses.new_zeros(labels.shape).masked_scatter(scored, losses)
+        return {"val_loss": total(losses, scored)} | by_group(batch, losses, scored)
+
+    def export(self, folder: Path) -> None:
+        self.model.save_pretrained(folder / "model")
+
+    def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:
+        """Answer the prompt."""
+        question = sampling.prompt or QUESTION
+        new = codec.encode(question.join(self.meta["prompt_format"]), control_tokens=True)
+        reply: list[int] = []
+        cache = None
+        for _ in range(min(sampling.length, self.meta["block_size"] - len(new))):
+            output = self.model(
+                torch.tensor([new], device=self.device), past_key_values=cache, use_cache=True
+            )
+            logits, cache = output.logits[:, -1, : self.meta["vocab_size"]], output.past_key_values
+            new = [int(self.draw(logits, sampling.temperature, rng))]
+            if new[0] in self.meta["stop_token_ids"]:
+                break
+            reply += new
+        return f"{question}\n{codec.decode(reply)}"

@@ -54,7 +54,7 @@ lint: env-test
 	$(BIN)/ruff format --check .
 	@mkdir -p .venv/typed && ln -sfn ../.. .venv/typed/batchspool
 	cd .venv/typed && ../bin/mypy --config-file ../../pyproject.toml -m batchspool.__main__ \
-	    $(addprefix -p batchspool.,cli common consumer packing producers trainer)
+	    $(addprefix -p batchspool.,cli common consumer packing producers tools trainer)
 
 bench: env-bench
 	$(BIN)/python -m benchmarks $(call option,CORPUS,--corpus=) $(ARGS)

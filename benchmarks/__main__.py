@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
-from .harness import HEADER
+from .harness import header
 
-SUITES = ["headline", "scale", "corpora", "packing"]
+SUITES = ["headline", "shapes", "doors", "rivals", "scale", "corpora", "packing"]
 
 
 @click.command()
@@ -19,10 +19,10 @@ def main(suites, corpus):
     """Run SUITES, by default all. Each also leaves its rows in out/bench/."""
     for name in suites or SUITES:
         suite = importlib.import_module(f"benchmarks.{name}")
-        click.echo(f"\n## {name}\n\n{suite.__doc__}\n\n{HEADER}")
+        click.echo(f"\n## {name}\n\n{suite.__doc__}\n")
         rows = []
         for row in suite.run(corpus):
-            click.echo(row)
+            click.echo(row if rows else f"{header(row)}\n{row}")
             rows.append(asdict(row))
         Path("out/bench").mkdir(parents=True, exist_ok=True)
         Path(f"out/bench/{name}.json").write_text(json.dumps(rows))

@@ -1,4 +1,4 @@
-"""Preparing corpora, and the providers with exact epochs against a per-example Dataset."""
+"""Preparing corpora, and starting on prepared ones."""
 
 import json
 import os
@@ -8,22 +8,16 @@ from pathlib import Path
 
 import psutil
 
-from batchspool.producers import CausalLM, FillInTheMiddle, load_config
+from batchspool.producers import CausalLM, FillInTheMiddle
 from batchspool.producers.corpus import hub
 from batchspool.producers.corpus.sources import list_files
 
-from .examples_peer import per_example
-from .harness import Row, isolated, queued, scratch, speed, timed
+from .harness import Row, isolated, scratch, timed
 
 GPT2 = "openai-community/gpt2"
 
 
 def run(corpus):
-    for name in ("causal_lm", "fim_single_gap", "fim_multi_gap", "fim_variable"):
-        config = load_config(name, [f"corpus={corpus}", "batch_size=16", "block_size=1024"])
-        ours, peer = (speed(door, 16 * 1024, config, steps=0) for door in (queued, per_example))
-        yield Row(f"`{name}`, 16 x 1024, end to end", ours.tokens_per_s, peer.tokens_per_s, target=20)
-
     text, gpt2 = list_files([corpus])[0].read_text(), hub.tokenizer_path(GPT2)
     with scratch() as folder:
         cache = folder / "cache"
@@ -46,11 +40,11 @@ def run(corpus):
         name = f"`fim_single_gap`, {rows / 1e6:.0f} million rows an epoch: start, and build batch 10^12"
         yield Row(name, seek_s, None, "s", 1, True)
         ours_s, bare_s = (
-            isolated(prepare, cache, medium, str(gpt2))[0],
-            isolated(tokenize_bare, medium, gpt2),
+            isolated(prepare, cache, small, str(gpt2))[0],
+            isolated(tokenize_bare, small, gpt2),
         )
         yield Row(
-            "GPT-2 preparation, against bare `encode_batch_fast`", 70 / ours_s, 70 / bare_s, "MB/s", 0.9
+            "200 MB with GPT-2, against bare `encode_batch_fast`", 200 / ours_s, 200 / bare_s, "MB/s", 0.9
         )
 
 

@@ -1,4 +1,4 @@
-"""Per-example Datasets that make the same rows as `causal_lm` and `fim`, written the usual way."""
+"""Per-example Datasets that make the same rows as the other providers, written the usual way."""
 
 import random
 from bisect import bisect_right
@@ -69,10 +69,23 @@ class Gaps(Dataset):
         return {"x": x[:-1], "y": y, "causal": not gaps, "length": first + n - 1}
 
 
+class ReadyRows(Dataset):
+    """Rows that were made beforehand, so that the loader has only to collate them."""
+
+    def __init__(self, provider):
+        self.rows = {name: field.numpy() for name, field in provider.batch("train", 0).items()}
+
+    def __len__(self):
+        return len(next(iter(self.rows.values())))
+
+    def __getitem__(self, index):
+        return {name: field[index] for name, field in self.rows.items()}
+
+
 @contextmanager
 def per_example(config):
     provider = load_provider(config)
-    dataset = Gaps(provider) if config.stream["provider"] == "fim" else NextTokens(provider)
+    dataset = {"fim": Gaps, "causal_lm": NextTokens}.get(config.stream["provider"], ReadyRows)(provider)
     sampler = RandomSampler(dataset, replacement=True, num_samples=10**12)  # Spares it a list of rows.
     options = {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"}
     yield iter(DataLoader(dataset, provider.config.batch_size, sampler=sampler, **options)).__next__

@@ -33,6 +33,8 @@ class Row:
     unit: str = "M tokens/s"
     target: float | None = None
     lower_is_better: bool = False
+    others: list[float] | None = None
+    """How many times lower the mean wait, the 99th percentile wait and the peak memory are."""
 
     @property
     def ratio(self):
@@ -51,10 +53,17 @@ class Row:
             met = value <= self.target if capped else value >= self.target
             bound = f"{'under ' * capped}{self.target:g}{'x' * (self.peer is not None)}"
             target = bound + ("" if met else " **missed**")
-        return f"| {self.name} | {self.unit} | {number(self.ours)} | {peer} | {ratio} | {target} |"
+        return f"| {self.name} | {self.unit} | {number(self.ours)} | {peer} | {ratio} | {target} |" + (
+            f" {' / '.join(number(value) for value in self.others)} |" if self.others else ""
+        )
 
 
-HEADER = "| Measure | Unit | batchspool | Peer | Better by | Target |\n|---|---|--:|--:|--:|---|"
+def header(first):
+    others = " Mean wait / p99 wait / memory, times lower |" * bool(first.others)
+    return (
+        f"| Measure | Unit | batchspool | Peer | Better by | Target |{others}\n|---|---|--:|--:|--:|---|"
+        + "--:|" * bool(others)
+    )
 
 
 def number(value):
@@ -116,6 +125,17 @@ class Speed:
     p99_wait_us: float
     peak_mb: float
     """The sum of each process's peak resident memory."""
+
+    def against(self, peer, name, target=None):
+        """Return a row for the speed, with the other figures' ratios beside it."""
+        ratios = [peer.mean_wait_us / self.mean_wait_us, peer.p99_wait_us / self.p99_wait_us]
+        return Row(
+            name,
+            self.tokens_per_s,
+            peer.tokens_per_s,
+            target=target,
+            others=[*ratios, peer.peak_mb / self.peak_mb],
+        )
 
 
 def speed(door, tokens, *arguments, seconds=1.0, steps=200):

@@ -24,8 +24,7 @@ def behind_dataloader(make_batch):
     return iter(DataLoader(Endless(make_batch), batch_size=None, **options)).__next__
 
 
-@contextmanager
-def transformers_masking(config):
+def transformers_batches(config):
     """BERT masking by `DataCollatorForLanguageModeling`, on the same corpus and shape as `config`."""
     from tokenizers import Tokenizer, models
     from transformers import DataCollatorForLanguageModeling, PreTrainedTokenizerFast
@@ -49,4 +48,9 @@ def transformers_masking(config):
         x, y = collator.torch_mask_tokens(batch, special_tokens_mask=no_special_tokens)
         return {"x": x, "y": y}
 
-    yield behind_dataloader(make_batch)
+    return make_batch
+
+
+@contextmanager
+def transformers_masking(config):
+    yield behind_dataloader(transformers_batches(config))

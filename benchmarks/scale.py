@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from batchspool.consumer import DatasetConsumer
-from batchspool.producers import CharDiffusion, load_config
+from batchspool.producers import CharDiffusion, load_config, load_provider
 
 from .harness import FORK, Row, isolated, served, timed
 
@@ -30,6 +30,15 @@ def run(corpus):
     config = load_config("char_diffusion", [f"corpus={corpus}"])
     near, far = isolated(resume_times, config)
     yield Row("Resume at batch 10^9, against batch 0", 1e3 * far, 1e3 * near, "ms", None, True)
+    steer_s, build_s = isolated(steer_times, config)
+    yield Row(
+        "First batch after `steer`, against one file's build",
+        1e3 * steer_s,
+        1e3 * build_s,
+        "ms",
+        None,
+        True,
+    )
     (one, _), (eight, twice) = isolated(sleepy_workers, config, 1), isolated(sleepy_workers, config, 8)
     yield Row("8 workers that sleep 200 ms a file, against 1", eight, one, "files/s", 7)
     yield Row("Files that those 8 build twice", 100 * twice, None, "%", 2, True)
@@ -52,6 +61,23 @@ def resume_times(config):
             state = data.state_dict()
         times = [time.sleep(0.3) or first_batch(state, index) for _ in range(15) for index in (10**9, 0)]
     return statistics.median(times[1::2]), statistics.median(times[::2])
+
+
+def steer_times(config):
+    """With a provider that takes 200 ms a file, and a trainer that it keeps up with."""
+    global builds
+    builds = FORK.Array("i", 1000)
+    stages = [{"type": "random", "max_masked_ratio": n / 10} for n in range(1, 9)]
+    stream = {key: value for key, value in config.stream.items() if key != "mask_probability"}
+    stream |= {"provider": "benchmarks.scale:Sleepy", "unmasking_stages": stages, "max_backlog_files": 2}
+    config, times = replace(config, stream=stream | {"use_all_stages_for_training": False}), []
+    with served(config) as queue, DatasetConsumer(queue) as data:
+        data.get_batch()
+        for stage in range(1, 8):
+            time.sleep(1)
+            times.append(timed(lambda stage=stage: data.steer({"stage": stage}) or data.get_batch()))
+    provider = load_provider(config)
+    return statistics.median(times), min(timed(provider.build_file, "train", 0) for _ in range(3))
 
 
 def sleepy_workers(config, workers):

@@ -8,7 +8,7 @@ import click
 
 from ..common.errors import BatchspoolError
 from ..common.signals import Stopped, die_on_signals
-from . import producing, training
+from . import producing, seeing, training
 
 
 class _Commands(click.Group):
@@ -32,7 +32,19 @@ class _Log(logging.Handler):
         console.print(printable(record.getMessage()))
 
 
-@click.group(cls=_Commands, commands=[producing.produce, training.train, training.run, training.sample])
+@click.group(
+    cls=_Commands,
+    commands=[
+        producing.produce,
+        training.train,
+        training.run,
+        training.sample,
+        seeing.status,
+        seeing.inspect,
+        seeing.clean,
+        seeing.configs,
+    ],
+)
 @click.version_option(package_name="batchspool")
 def commands() -> None:
     """Producers write ready-made training batches into a directory; the trainer takes them out."""

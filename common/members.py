@@ -1,7 +1,7 @@
 """Who is using a queue, and who is still alive.
 
-Each process shows one entry, `<id>.<heartbeat>.<state>`, whose content is its *card*. It is alive if it
-is seen to hold that entry's lock, or to move its heartbeat. Timestamps are never compared, so clocks
+Each process shows one entry, `<id>.<heartbeat>.<state>.<pace>`, whose content is its *card*. It is alive
+if it is seen to hold that entry's lock, or to move its heartbeat. Timestamps are never compared, so clocks
 may differ. A wrong verdict costs time and never changes what a stream delivers.
 """
 
@@ -22,6 +22,7 @@ from typing import Any
 from . import records
 from .entries import Entry
 from .layout import MEMBERS, OWNER, QueueDir
+from .pace import Pace
 
 HEARTBEAT_S = 0.5
 LEASE_S = 5.0
@@ -38,7 +39,7 @@ class State(StrEnum):
     BOUND = "bound"
 
 
-_NAME = re.compile(rf"{OWNER}\.[0-9]{{12}}\.({'|'.join(State)})")
+_NAME = re.compile(rf"{OWNER}\.[0-9]{{12}}\.({'|'.join(State)})\.([0-9]+)-([0-9]+)")
 
 
 def lock_domain(queue: QueueDir) -> str | None:
@@ -65,6 +66,7 @@ class Member:
     def __init__(self, queue: QueueDir, state: State, *, shy: bool = False) -> None:
         # The time comes first only so that the earlier of two rivals usually wins.
         self.id = f"{time.time_ns() // 10**6:012x}{secrets.token_hex(4)}"
+        self.pace = Pace()
         self.entries: set[Entry] = set()
         self._queue, self._state, self._shy = queue, state, shy
         self._card: Mapping[str, Any] = {}
@@ -102,7 +104,8 @@ class Member:
             if self._entry is None:
                 self._entry = Entry(self._queue, MEMBERS, self.id, content, locked=bool(domain))
         self._beats += 1
-        self._entry.show(f"{self._beats:012d}.{self._state}", content)
+        pace = "-".join(str(round(1000 * figure)) for figure in self.pace.sample())
+        self._entry.show(f"{self._beats:012d}.{self._state}.{pace}", content)
 
     def _live(self) -> None:
         while not self._closed.wait(HEARTBEAT_S):
@@ -127,6 +130,8 @@ class Peer:
     damaged: bool = False
     locked: bool | None = None
     probed_at: float = float("-inf")
+    batches_per_s: float = 0.0
+    time_share: float = 0.0
 
     @property
     def silent(self) -> bool:
@@ -173,6 +178,7 @@ class Roster:
             for match in {match[1]: match for match in matches if match}.values():
                 name, state = match[0], State(match[2])
                 peer = self._peers.get(match[1]) or Peer(match[1], name, state, now)
+                peer.batches_per_s, peer.time_share = int(match[3]) / 1000, int(match[4]) / 1000
                 if peer.state != state:
                     peer.state, peer.card = state, None
                 if peer.name != name:

@@ -46,6 +46,7 @@ class DatasetConsumer:
         stream: Stream | None = None,
     ) -> None:
         self.rank, self.world_size = _place(rank, world_size)
+        self._asked_place = (rank, world_size)
         if timeout_s is not None and not timeout_s >= 0:
             raise ConfigError(f"timeout_s must be None or at least 0, not {timeout_s!r}")
         self._device = Device(device)
@@ -56,7 +57,6 @@ class DatasetConsumer:
         self._feeds: dict[str, Feed] = {}
         self._evaluations: set[Feed] = set()
         self._anchored: set[str] = set()
-        self._batches, self._wait_s = 0, 0.0
         self._first_use: float | None = None
         self._finalizer = weakref.finalize(
             self, _close, self._pid, self._link, self._feeds, self._evaluations
@@ -68,6 +68,11 @@ class DatasetConsumer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Yield `train` batches without end. Nothing is read ahead of the saved state."""
+        while True:
+            yield self.get_batch()
 
     def close(self) -> None:
         """Stop the threads and leave the queue. `state_dict` and `stats` still work."""
@@ -87,13 +92,11 @@ class DatasetConsumer:
             controls = self._controls if check_split(split) == "train" else {}
             feed = self._feeds[split] = self._open(split, self._starts[split], ENDLESS, controls)
         try:
-            batch = feed.take()
+            return feed.take()
         except Exception:
             if feed.failed:
                 self._restart(split, self._position(split))  # So that the caller can try again.
             raise
-        self._batches += 1
-        return batch
 
     def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
         """Yield this rank's share of batches 0 to `count - 1`. The saved state does not change."""
@@ -110,13 +113,11 @@ class DatasetConsumer:
         try:
             while feed.next_batch < count:
                 self._check_usable()
-                batch = feed.take()
-                self._batches += 1
-                yield batch
+                yield feed.take()
         finally:
             if self._pid == os.getpid():
                 self._evaluations.discard(feed)
-                self._retire(feed)
+                feed.close()
 
     def seek(self, split: str, index: int) -> None:
         """Make `index` the position of a split: rank `r` next receives batch `index + r`."""
@@ -156,10 +157,10 @@ class DatasetConsumer:
 
     def stats(self) -> dict[str, float]:
         """Return totals since the first request for a batch. `wait_s` is time blocked on files."""
-        wait_s = self._wait_s + sum(f.wait_s for f in (*self._feeds.values(), *self._evaluations))
+        wait_s = self._link.pace.seconds
         elapsed_s = 0.0 if self._first_use is None else perf_counter() - self._first_use
         return {
-            "batches": self._batches,
+            "batches": self._link.pace.batches,
             **{key: self._link.counts[key] for key in ("files_read", "bytes_read", "damaged_files")},
             "wait_s": wait_s,
             "elapsed_s": elapsed_s,
@@ -172,6 +173,15 @@ class DatasetConsumer:
 
     def _open(self, split: str, index: int, stop: int, controls: Mapping[str, Any]) -> Feed:
         self._check_usable()
+        if (
+            dist.is_available()
+            and dist.is_initialized()
+            and _place(*self._asked_place)[1] != self.world_size
+        ):
+            raise ConfigError(
+                "this DatasetConsumer was created before torch.distributed started, so every rank would "
+                "get the same batches. Create it afterwards, or give it rank and world_size."
+            )
         batches = range(index + self.rank, stop, self.world_size)
         feed = Feed(self._link, self._device, split, batches, controls)
         self._first_use = self._first_use or perf_counter()
@@ -186,11 +196,7 @@ class DatasetConsumer:
                     controls = self._controls if split == "train" else {}
                     self._feeds[split] = self._open(split, index, ENDLESS, controls)
             finally:
-                self._retire(old)
-
-    def _retire(self, feed: Feed) -> None:
-        feed.close()
-        self._wait_s += feed.wait_s
+                old.close()
 
     def _check_usable(self) -> None:
         if self._pid != os.getpid():

@@ -5,7 +5,6 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +40,8 @@ class Feed:
         self, link: Link, device: Device, split: str, batches: range, controls: Mapping[str, Any]
     ) -> None:
         self.next_batch = batches.start
-        self.wait_s = 0.0
         self._link, self._device, self._stride = link, device, batches.step
+        self._pace = link.pace
         self._format = FileFormat.of(link.bind())
         self._cursor, self._entry = link.open_cursor(split, batches, controls)
         self._next_to_read = batches.start
@@ -70,6 +69,7 @@ class Feed:
         first, last, tensors = self._share
         batch = self._device.deliver(self._format.fields, tensors, (index - first) // self._stride)
         self.next_batch = index + self._stride
+        self._pace.batches += 1
         if index == last:
             self._wake.set()
         return batch
@@ -88,8 +88,8 @@ class Feed:
         return FileId(self._cursor.split, batch // self._format.num_batches, self._cursor.tag)
 
     def _await_share(self) -> Share:
-        started, patience = perf_counter(), None
-        try:
+        patience = None
+        with self._pace:
             while True:
                 with self._changed:
                     for share in self._shares:
@@ -103,8 +103,6 @@ class Feed:
                         continue
                 patience = patience or self._link.patience(self._file_of(self.next_batch))
                 patience.check()
-        finally:
-            self.wait_s += perf_counter() - started
 
     def _run(self, device_context: AbstractContextManager[Any]) -> None:
         backoff = Backoff()

@@ -39,6 +39,7 @@ class Link:
             if error.errno in REFUSED or isinstance(error, FileExistsError):
                 raise queue.unusable(error) from None
         self._member = Member(queue, State.WAITING)
+        self.pace = self._member.pace
         try:
             with self._writing():
                 self._member.announce(State.WAITING)

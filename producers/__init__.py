@@ -11,6 +11,7 @@ from .corpus import CorpusProvider
 from .fim import FillInTheMiddle
 from .identity import NOT_CONTENT
 from .loading import load_provider, stream_of
+from .mixture import Mixture
 from .selectors import Selection, Selector
 from .serving.loop import produce
 from .windows import Windows
@@ -28,6 +29,7 @@ __all__ = [
     "DataProviderBase",
     "FileRequest",
     "FillInTheMiddle",
+    "Mixture",
     "ProviderError",
     "Selection",
     "Selector",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ class FileRequest:
     split: str
     file_idx: int
     rows: int
-    """`batches_per_file * batch_size`."""
+    """`batches_per_file * batch_size`, or fewer for a source in a mixture."""
     first_row: int
     """The number of the first of them within the split, for going through data in order."""
     rng: np.random.Generator
@@ -83,7 +83,7 @@ class DataProviderBase:
                 )
             return self
 
-    reproducible: ClassVar[bool] = True
+    reproducible: bool = True
     """Set to False if files cannot be exact. Resuming or repairing then gives fresh draws."""
 
     config: Config
@@ -112,7 +112,7 @@ class DataProviderBase:
         batches = [
             {name: _copy(value) for name, value in batch.items()} for batch in self._batches(request)
         ]
-        return {name: _join([batch[name] for batch in batches]) for name in batches[0]}
+        return {name: _join([batch[name] for batch in batches])[: request.rows] for name in batches[0]}
 
     @classmethod
     def content_settings(cls, config: Any) -> dict[str, Any]:
@@ -178,7 +178,7 @@ class DataProviderBase:
     def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:
         if type(self).sample_file is DataProviderBase.sample_file:
             request.accept_controls()
-        for _ in range(self.config.batches_per_file):
+        for _ in range(0, request.rows, self.config.batch_size):
             batch = self.sample_batch(request.split, request.rng)
             yield as_values(batch, self.config.batch_size, "sample_batch")
 

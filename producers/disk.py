@@ -12,17 +12,13 @@ from pathlib import Path
 import xxhash
 from filelock import FileLock
 
+from ..common.cache import cache_root
 from ..common.errors import CorpusError
 from ..common.stream import digest
 
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
 SETTLED_S = 2.0
 """A file changed more recently than this could change again within one tick of a coarse clock."""
-
-
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "batchspool"
-    return Path(os.environ.get("BATCHSPOOL_CACHE") or default).expanduser().absolute()
 
 
 def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], bool]) -> Path:

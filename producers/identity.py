@@ -81,8 +81,9 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def code_files(provider: type, config: BaseModel) -> set[Path]:
-    """Return the user's source files behind a provider and the selectors in its config."""
-    return source_files([provider, *(type(p) for p in _parts(config) if isinstance(p, BaseModel))])
+    """Return the user's source files behind a provider and the selectors and sources in its config."""
+    parts = [part for part in _parts(config) if isinstance(part, BaseModel | type)]
+    return source_files([provider, *(part if isinstance(part, type) else type(part) for part in parts)])
 
 
 def code_hash(provider: type, config: BaseModel) -> str:

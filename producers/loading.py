@@ -14,11 +14,12 @@ from .char_diffusion import CharDiffusion
 from .chat import ChatSFT
 from .fim import FillInTheMiddle
 from .identity import name_of
+from .mixture import Mixture
 from .plugins import find_class, users_traceback
 from .randomness import global_generators_kept, seed_all
 
 BUILT_IN: dict[str, type[DataProviderBase]] = {
-    name_of(cls): cls for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT)
+    name_of(cls): cls for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture)
 }
 
 

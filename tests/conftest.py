@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 from contextlib import ExitStack
@@ -26,6 +27,14 @@ def tokenizers(tmp_path_factory):
 def chat_model(tmp_path_factory, tokenizers):
     """A folder with a tiny random model, and its tokenizer with a ChatML template."""
     return make_chat_model(tokenizers["byte_level"], tmp_path_factory.mktemp("chat_model"))
+
+
+@pytest.fixture(autouse=True)
+def _plain_log(monkeypatch):
+    """A command that is called in this process takes the log over."""
+    log = logging.getLogger("batchspool")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
 
 
 @pytest.fixture

@@ -101,3 +101,9 @@ class OtherShapeInVal(DataProviderBase):
 class ArrayInMeta(Numbered):
     def build_meta(self):
         return {"counts": np.arange(3)}
+
+
+class InOrder(DataProviderBase):
+    def sample_file(self, request):
+        request.accept_controls()
+        return {"row": request.first_row + np.arange(request.rows)}

@@ -1,5 +1,6 @@
 import json
 import logging
+import random
 import re
 from itertools import groupby
 
@@ -8,14 +9,16 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 import trl_reference
-from small_tokenizers import CHATML
+from small_tokenizers import CHATML, load
 from support import metrics, provider_for, rows_of, until
+from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from batchspool.producers import BatchspoolError
 from batchspool.producers.chat import provider as chat_provider
 from batchspool.producers.chat.conversations import parse_record
-from batchspool.producers.chat.template import ChatTemplate
+from batchspool.producers.chat.offsets import ChatTokenizer
+from batchspool.producers.chat.template import ChatTemplate, Rendered
 
 END = "<|im_end|>"
 QWEN = trl_reference.FOLDER / "qwen2_5.jinja"
@@ -103,6 +106,27 @@ def test_an_epoch_has_every_chat_once_as_the_tokenizer_renders_it(prepared, toke
     ]
     assert sorted(found) == sorted(wanted)
     assert count == 40 if packing == "none" else count < 30
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "normalizing", "prefixing", "wordpiece"])
+def test_replies_are_the_tokens_whose_offsets_overlap_them(tokenizers, kind):
+    backend, rng = load(tokenizers.get(kind, tokenizers["byte_level"])), random.Random(0)
+    backend.add_special_tokens([END])
+    if kind == "normalizing":
+        backend.normalizer = normalizers.NFC()
+    chats = []
+    for _ in range(300):
+        text = "".join(rng.choices([END, " ", "\n", "the", "ing", "é", "e\u0301x", "😀", "object"], k=12))
+        start, stop = sorted(
+            rng.sample([n for n in range(len(text) + 1) if "\u0301" not in text[n : n + 1]], 2)
+        )
+        chats.append(Rendered(text, [(start, stop)]))
+    for (text, [(start, stop)]), (ids, [span]) in zip(
+        chats, ChatTokenizer(backend).encode(chats), strict=True
+    ):
+        slow = backend.encode(text, add_special_tokens=False)
+        assert ids.tolist() == slow.ids
+        assert list(range(*span)) == [n for n, (a, b) in enumerate(slow.offsets) if a < stop and b > start]
 
 
 SYSTEM = {"role": "system", "content": "S"}

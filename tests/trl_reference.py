@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from unittest import mock
 
 import trl
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -75,14 +76,14 @@ def compare(name):
             yield shape, "leaks", ours.labelled, ""
             continue
         try:
-            (text,), (spans,) = render_jinja_template(
-                [list(map(template._styled, messages))],
-                tools,
-                chat_template=training,
-                return_assistant_tokens_mask=True,
-                strftime_now=TODAY.strftime,
-                **VARIABLES,
-            )
+            with mock.patch("transformers.utils.chat_template_utils.datetime", now=lambda: TODAY):
+                (text,), (spans,) = render_jinja_template(
+                    [list(map(template._styled, messages))],
+                    tools,
+                    chat_template=training,
+                    return_assistant_tokens_mask=True,
+                    **VARIABLES,
+                )
         except Exception:
             text = None
         if text != ours.text:

@@ -1,4 +1,4 @@
-"""A run's directory: one atomic checkpoint, and `metrics.jsonl`."""
+"""A run's directory: one atomic checkpoint, `metrics.jsonl`, and a plot of it."""
 
 import json
 import math
@@ -15,6 +15,7 @@ from ..common.errors import ConfigError
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"
+PLOT = "loss.png"
 CHECKPOINT_VERSION = 1
 
 
@@ -93,6 +94,13 @@ class RunDir:
         if self._writes:
             with (self.path / METRICS).open("a") as file:
                 file.write(_line(record))
+
+    def plot(self) -> None:
+        if self._writes and (records := self.records()):
+            from .plot import plot_losses
+
+            with self._replacing(PLOT) as draft:
+                plot_losses(records, draft)
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..common.errors import ConfigError
 from ..common.signals import uninterrupted
 from ..consumer import DatasetConsumer, Stream
 from .checkpoints import RunDir
+from .curriculum import Curriculum
 from .display import Display, Meter
 from .ranks import choose_device, gather, process_group
 from .settings import TrainSettings, check_settings, with_preset
@@ -57,6 +59,8 @@ class Training:
         groups = [{"params": matrices, "weight_decay": 0.05}, {"params": vectors, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
         self.step, self.meter = 0, Meter()
+        follows_stages = task.meta.get("use_all_stages_for_training") is False
+        self.curriculum = Curriculum() if follows_stages else None
         self.unreported_loss: torch.Tensor | None = None
         if checkpoint := run.load():
             self.restore(checkpoint)
@@ -81,6 +85,7 @@ class Training:
                     self.report(display)
                     if self.is_due(self.settings.checkpoint_every):
                         self.save()
+                        self.run.plot()
                     display.advance()
             except KeyboardInterrupt:
                 self.save()
@@ -117,12 +122,24 @@ class Training:
             losses = gather(self.unreported_loss.item())
             record = {"step": self.step, "loss": sum(losses) / len(losses), **self.meter.read()}
             record |= self.evaluate() if evaluates else {}
+            record |= {"stage": self.curriculum.stage} if self.curriculum else {}
             with uninterrupted():
                 self.run.log(record)
+                if self.step % self.settings.eval_every == 0:
+                    self.follow_curriculum(record.get("val_loss", math.inf), display)
                 self.unreported_loss = None
             display.show(record)
             self.meter.reset()
         self.unreported_loss = None
+
+    def follow_curriculum(self, val_loss: float, display: Display) -> None:
+        """Every rank has the same `val_loss`, so all steer alike."""
+        if old := self.curriculum:
+            self.curriculum = old.after(val_loss, self.task.meta["unmasking_stages"])
+            if (stage := self.curriculum.stage) != old.stage:
+                self.data.steer({"stage": stage})
+                self.data_state = self.data.state_dict()
+                display.say(f"Stage {stage} begins after step {self.step}")
 
     def evaluate(self) -> dict[str, float]:
         """Return mean losses over the fixed validation set, which the ranks share out."""
@@ -147,6 +164,7 @@ class Training:
                     "model": self.task.state_dict(),
                     "optimizer": self.optimizer.state_dict(),
                     "data": self.data_state,
+                    "curriculum": self.curriculum and asdict(self.curriculum),
                     "unreported_loss": self.unreported_loss,
                     "settings": self.settings.model_dump(),
                     "meta": dict(self.task.meta),
@@ -173,6 +191,10 @@ class Training:
             )
         self.task.load_state_dict(checkpoint["model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
+        if self.curriculum and checkpoint["curriculum"]:
+            self.curriculum = Curriculum(**checkpoint["curriculum"])
+        elif checkpoint["curriculum"]:  # With allow_new_stream, on a stream that takes no stage.
+            self.data.steer({})
         self.step, self.unreported_loss = checkpoint["step"], checkpoint["unreported_loss"]
 
 

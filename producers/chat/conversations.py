@@ -14,6 +14,9 @@ ROLES = {
 }
 
 
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+
+
 class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None
@@ -97,6 +100,8 @@ def _message(turn: Any) -> Message:
     for key in ("from", "weight"):
         message.pop(key, None)
     message |= {"role": role, "content": "" if content is None else _text(content)}
+    if thought := next((message[key] for key in _REASONING if key in message), None):
+        message = {"thinking": thought, **message, "reasoning_content": thought}  # As transformers does.
     if calls:
         message["tool_calls"] = [_tool_call(call) for call in calls]
     return message

@@ -7,7 +7,7 @@ and the numbers of the chats in `train` and in `val`.
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ..corpus.readers import Reader, kind_of
 from ..corpus.store import StoreWriter, showing_progress
 from ..corpus.tokenizers import vocabulary_of
 from .conversations import parse_record, without_filler
+from .offsets import ChatTokenizer
 from .settings import ChatSettings
 from .template import ChatTemplate, Rendered
 
@@ -43,7 +44,8 @@ class Preparation:
         self._settings, self._reader = settings, Reader(settings.encoding)
         tokenizer = load_tokenizer(settings.tokenizer)
         self._backend, self._vocabulary = tokenizer.backend_tokenizer, vocabulary_of(tokenizer)
-        self._backend.encode_special_tokens = False
+        self._tokenizer = ChatTokenizer(self._backend)
+        self._sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
         self._eos = tokenizer.eos_token
         self._templates = _load_templates(tokenizer, settings)
         self._counts: Counter[str] = Counter()
@@ -101,35 +103,38 @@ class Preparation:
                     raise CorpusError(f"{file}, {unit} {number}: {error}{advice}") from None
                 if any(template.control.search(message["content"]) for message in chat.messages):
                     self._counts["typed_control_tokens"] += 1
+                    if self._sanitizes:
+                        raise CorpusError(
+                            f"{file}, {unit} {number}: this chat spells a control token, which this "
+                            "tokenizer would encode as text (sanitize_control_tokens). Remove the chat."
+                        )
                 yield f"{file}, {unit} {number}", rendered
 
     def _encode(self, group: list[tuple[str, Rendered]]) -> Chats:
         size, policy = self._settings.block_size, self._settings.too_long
-        encodings = self._backend.encode_batch([chat.text for _, chat in group], add_special_tokens=False)
-        scored = np.zeros(sum(min(len(encoding), size) for encoding in encodings), np.bool_)
-        rows, start = [], 0
+        encoded = self._tokenizer.encode([chat for _, chat in group])
+        scored = np.zeros(sum(min(len(ids), size) for ids, _ in encoded), np.bool_)
+        rows, start = [np.zeros(0, np.uint32)], 0
         counts: Counter[str] = Counter()
-        for (place, chat), encoding in zip(group, encodings, strict=True):
-            too_long = len(encoding) > size
+        for (place, _), (ids, replies) in zip(group, encoded, strict=True):
+            too_long = len(ids) > size
             if too_long and policy == "error":
                 raise CorpusError(
-                    f"{place}: this chat has {len(encoding):,} tokens, and block_size is {size:,}. "
+                    f"{place}: this chat has {len(ids):,} tokens, and block_size is {size:,}. "
                     'Raise it, or set too_long to "truncate" or "drop".'
                 )
             # A model predicts each token from those before it, so a chat's first has no loss.
-            spans = (_tokens_over(encoding, *reply) for reply in chat.replies)
-            kept = [span for first, stop in spans if (span := range(max(first, 1), min(stop, size)))]
+            kept = [span for first, stop in replies if (span := range(max(first, 1), min(stop, size)))]
             if not kept or (too_long and policy == "drop"):
                 counts["too_long" if too_long else "no_reply"] += 1
                 continue
             for span in kept:
                 scored[start + span.start : start + span.stop] = True
-            rows.append(encoding.ids[:size])
+            rows.append(ids[:size])
             counts["truncated"] += too_long
             start += len(rows[-1])
         counts["scored_tokens"] = int(scored.sum())
-        tokens = np.fromiter(chain.from_iterable(rows), self._vocabulary.stored_dtype, start)
-        return Chats(tokens, scored[:start], list(map(len, rows)), counts)
+        return Chats(np.concatenate(rows), scored[:start], list(map(len, rows[1:])), counts)
 
     def _nothing_left(self, files: list[Path]) -> CorpusError:
         return CorpusError(
@@ -141,18 +146,6 @@ class Preparation:
 
 def _groups(chats: Iterator[tuple[str, Rendered]]) -> Iterator[list[tuple[str, Rendered]]]:
     return iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])
-
-
-def _tokens_over(encoding: Any, start: int, stop: int) -> tuple[int, int]:
-    """Return the tokens that overlap a span of characters. Some, such as spaces, may belong to none."""
-    found = (token for at in range(start, stop) if (token := encoding.char_to_token(at)) is not None)
-    if (first := next(found, None)) is None:
-        return 0, 0
-    while (last := encoding.char_to_token(stop - 1)) is None:
-        stop -= 1
-    while (after := encoding.token_to_chars(last + 1)) and after[0] < stop:  # One character, many tokens.
-        last += 1
-    return first, last + 1
 
 
 def _load_templates(tokenizer: Any, settings: ChatSettings) -> dict[str, ChatTemplate]:

@@ -17,7 +17,7 @@ from .store import Store, StoreWriter, open_store
 from .vocabulary import Vocabulary
 
 LAYOUT_VERSION = 1
-_READING = {"val_fraction", "encoding", "text_field", "token_dtype", "vocab_size"}
+_READING = {"alphabet", "val_fraction", "encoding", "text_field", "token_dtype", "vocab_size"}
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,11 @@ def choose_tokenizer(files: list[Path], settings: CorpusSettings, shape: Shape) 
     reader = Reader(settings.encoding)
     with showing_progress("Finding the characters", files, reader) as advance:
         newline = ["\n"] if shape.joined and not _is_one_text(files, settings) else []
-        return Chars(itertools.chain(_runs(documents(files, reader, settings), advance), newline))
+        return Chars(
+            itertools.chain(
+                _runs(documents(files, reader, settings), advance), newline, [settings.alphabet]
+            )
+        )
 
 
 def _runs(texts: Iterable[str | Iterator[str]], advance: Callable[[], None]) -> Iterator[str]:

@@ -60,6 +60,7 @@ class FileSettings(DataProviderBase.Config):
 
 
 class CorpusSettings(FileSettings):
+    alphabet: str = Field("", description="Characters that `chars` knows even if the corpus lacks them.")
     text_field: str = Field("text", description="The field that holds the text, in JSON and Parquet.")
     corpus_format: Literal["auto", "text", "jsonl"] = Field(
         "auto", description="How to read the files. `auto` goes by their extensions."
@@ -73,6 +74,8 @@ class CorpusSettings(FileSettings):
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> Self:
+        if self.alphabet and self.tokenizer != "chars":
+            raise ValueError('alphabet has an effect only with tokenizer = "chars"')
         if self.vocab_size and self.tokenizer not in OWN_TOKENIZERS:
             raise ValueError("vocab_size has no effect beside a Hugging Face tokenizer; remove one")
         return self

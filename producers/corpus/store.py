@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from rich import progress
 
 from ...common import records
+from ...common.cache import INDEX
 from ...common.errors import CorpusError
 from ...common.stream import digest
 from ...common.terminal import console
@@ -20,8 +21,6 @@ from ..disk import cached, content_hashes
 from .readers import Reader
 
 log = logging.getLogger("batchspool")
-
-INDEX = "index.pkl"
 
 
 class StoreWriter:

@@ -1,6 +1,7 @@
 """Turn text into token ids: by character, by byte, or with a Hugging Face tokenizer."""
 
 import re
+import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -92,6 +93,11 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     return Vocabulary(size, ids, sorted(special), codec)
 
 
+def ids_of(encoding: Any) -> NDArray[np.uint32]:
+    ids = encoding.ids
+    return np.frombuffer(struct.pack(f"{len(ids)}I", *ids), np.uint32)  # Faster than np.array.
+
+
 class Subwords(Tokenizer):
     """A Hugging Face tokenizer. Text that spells a special token is tokenized as ordinary text."""
 
@@ -141,9 +147,8 @@ class Subwords(Tokenizer):
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise CorpusError(f"the tokenizer cannot encode this corpus: {error}") from None
-        dtype = self.vocabulary.stored_dtype
-        rows = [np.array(e.ids, dtype)[skip:] for e, skip in zip(encodings, skips, strict=True)]
-        return Encoded(np.concatenate(rows), _lengths(rows))
+        rows = [ids_of(e)[skip:] for e, skip in zip(encodings, skips, strict=True)]
+        return Encoded(np.concatenate(rows, dtype=self.vocabulary.stored_dtype), _lengths(rows))
 
 
 class Ids(Tokenizer):

@@ -70,7 +70,7 @@ class _Loop:
         self._meta, self._report = trial.meta, report
         self._queue, self._member, self._roster = queue, member, roster
         self._demand = Demand(queue, roster, trial.meta)
-        self._publisher = Publisher(trial, queue, member.id, self._demand, report)
+        self._publisher = Publisher(trial, queue, member, self._demand, report)
         self._joined = self._warned_of_window = self._told_of_trouble = False
         self._trouble_since: float | None = None
         self._upkeep_at = 0.0

@@ -14,6 +14,7 @@ from ...common.errors import ProviderError
 from ...common.failures import leave_note, list_notes
 from ...common.files import FileFormat
 from ...common.layout import FileId, QueueDir, remove
+from ...common.members import Member
 from ..loading import blame
 from .demand import Demand, Survey
 from .trial import Tensors, Trial
@@ -27,10 +28,11 @@ OVERDUE_BUILDS = 5
 
 class Publisher:
     def __init__(
-        self, trial: Trial, queue: QueueDir, owner: str, demand: Demand, report: Callable[[str], None]
+        self, trial: Trial, queue: QueueDir, member: Member, demand: Demand, report: Callable[[str], None]
     ) -> None:
         self._provider, self._format = trial.provider, FileFormat.of(trial.meta)
-        self._queue, self._owner, self._demand, self._report = queue, owner, demand, report
+        self._queue, self._owner, self._demand, self._report = queue, member.id, demand, report
+        self._pace = member.pace
         self._ready = {FileId(split, 0, demand.plain_tag): t for split, t in trial.firsts.items()}
         self._build_s = trial.build_s
         trial.firsts.clear()
@@ -47,7 +49,8 @@ class Publisher:
         if file is None:
             self._ready.clear()
             return False
-        self._publish(file, survey)
+        with self._pace:
+            self._publish(file, survey)
         return True
 
     def _is_overdue(self, claim: str) -> bool:
@@ -76,6 +79,7 @@ class Publisher:
             if contested:  # Both may have stepped back, so do not try again in step.
                 time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)
         self._report("")
+        self._pace.batches += self._format.num_batches
         spent_s = time.monotonic() - started
         self._build_s = max(spent_s, 0.9 * self._build_s)
         log.debug("Published %s (%.1f MB, %.1f ms)", file, size / 1e6, spent_s * 1e3)

@@ -50,6 +50,17 @@ class Task(nn.Module):
         """Return a validation batch's sums. `val_loss` is one of them, or comes from `summarize`."""
         raise NotImplementedError
 
+    def by_group(self, batch: Batch, losses: Tensor, scored: Tensor) -> Sums:
+        """Return the loss of each stage and of each source, for rows that say which they belong to."""
+        sums = {}
+        for field in ("stage", "source"):
+            for value in batch[field].unique().tolist() if field in batch else []:
+                name = (
+                    self.meta["sources"][value] if field == "source" and "sources" in self.meta else value
+                )
+                sums[f"val_loss_{field}_{name}"] = total(losses, scored & (batch[field] == value)[:, None])
+        return sums
+
     def summarize(self, measured: list[Sums]) -> dict[str, float]:
         """Return the means over all validation batches, leaving out those of nothing."""
         means = {}
@@ -119,13 +130,3 @@ def mean(losses: Tensor, counted: Tensor) -> Tensor:
 
 def total(losses: Tensor, counted: Tensor) -> tuple[float, float]:
     return float(losses[counted].sum()), float(counted.sum())
-
-
-def by_group(batch: Batch, losses: Tensor, scored: Tensor) -> Sums:
-    """Return the loss of each stage and of each source, for rows that say which they belong to."""
-    return {
-        f"val_loss_{field}_{value}": total(losses, scored & (batch[field] == value)[:, None])
-        for field in ("stage", "source")
-        if field in batch
-        for value in batch[field].unique().tolist()
-    }

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...consumer import Batch, TextCodec
-from .base import Sampling, Sums, TokenTask, by_group, mean, total
+from .base import Sampling, Sums, TokenTask, mean, total
 
 
 class CausalTask(TokenTask):
@@ -13,7 +13,7 @@ class CausalTask(TokenTask):
 
     def measure(self, batch: Batch) -> Sums:
         losses, scored = self.token_losses(batch, causal=True), batch["y"] != self.ignore_index
-        return {"val_loss": total(losses, scored)} | by_group(batch, losses, scored)
+        return {"val_loss": total(losses, scored)} | self.by_group(batch, losses, scored)
 
     def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:
         ids = codec.encode(sampling.prompt)

@@ -12,7 +12,7 @@ from ...common.errors import ConfigError
 from ...common.extras import require
 from ...consumer import Batch, TextCodec, call_model
 from ..settings import TrainSettings
-from .base import Sampling, Sums, Task, by_group, total
+from .base import Sampling, Sums, Task, total
 
 QUESTION = "What can you help me with?"
 
@@ -52,7 +52,7 @@ class ChatTask(Task):
         scored = labels != self.ignore_index
         losses = F.cross_entropy(logits[scored].float(), labels[scored], reduction="none")
         losses = losses.new_zeros(labels.shape).masked_scatter(scored, losses)
-        return {"val_loss": total(losses, scored)} | by_group(batch, losses, scored)
+        return {"val_loss": total(losses, scored)} | self.by_group(batch, losses, scored)
 
     def export(self, folder: Path) -> None:
         self.model.save_pretrained(folder / "model")

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...consumer import Batch, TextCodec
-from .base import Sampling, Sums, TokenTask, by_group, mean, total
+from .base import Sampling, Sums, TokenTask, mean, total
 
 
 class FimTask(TokenTask):
@@ -20,7 +20,7 @@ class FimTask(TokenTask):
     def measure(self, batch: Batch) -> Sums:
         losses, gap, causal = self._losses(batch)
         sums = {"val_gap_loss": total(losses, gap), "val_causal_loss": total(losses, causal)}
-        return sums | by_group(batch, losses, gap)
+        return sums | self.by_group(batch, losses, gap)
 
     def summarize(self, measured: list[Sums]) -> dict[str, float]:
         means, weight = super().summarize(measured), self.settings.causal_weight

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...consumer import Batch, TextCodec
-from .base import Sampling, Sums, TokenTask, by_group, mean, total
+from .base import Sampling, Sums, TokenTask, mean, total
 
 UNMASKING_STEPS = 32
 POLISHING_STEPS = 200
@@ -23,7 +23,7 @@ class MaskedTask(TokenTask):
         losses, scored = self._losses(batch), batch["y"] != self.ignore_index
         masked = scored & (batch["x"] == self.meta.get("mask_token_id", -1))
         sums = {"val_loss": total(losses, scored), "val_mask_loss": total(losses, masked)}
-        return sums | by_group(batch, losses, scored)
+        return sums | self.by_group(batch, losses, scored)
 
     def _losses(self, batch: Batch) -> Tensor:
         mask = None

@@ -11,7 +11,7 @@ from ...consumer import Batch, TextCodec
 from ...packing.words import WordPacking
 from ..model import Transformer
 from ..settings import TrainSettings
-from .base import Sampling, Sums, Task, by_group, mean, total
+from .base import Sampling, Sums, Task, mean, total
 
 DECODER_LAYERS = 2
 SPACE = 32
@@ -85,7 +85,7 @@ class WordTask(Task):
 
     def measure(self, batch: Batch) -> Sums:
         losses, scored = self._losses(batch)
-        return {"val_loss": total(losses, scored)} | by_group(batch, losses, scored)
+        return {"val_loss": total(losses, scored)} | self.by_group(batch, losses, scored)
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
         words, lengths = batch["words"], batch["lengths"]

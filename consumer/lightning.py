@@ -1,0 +1,76 @@
+"""A Lightning data module that reads a queue and resumes exactly."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..common.extras import require
+from .dataset import DatasetConsumer
+from .device import Batch
+from .evaluation import Evaluation
+
+lightning = require("lightning", "lightning")
+
+ENDLESS_EPOCH = 2**53
+
+
+class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name-defined]
+    """Opens its consumer, `data`, once Lightning has started the ranks. `options` go to that consumer.
+
+    Args:
+        batches_per_epoch: For each rank. The stream runs on from one epoch into the next.
+        eval_batches: The size of the validation set, rounded up so that every rank has as many.
+    """
+
+    data: DatasetConsumer
+
+    def __init__(
+        self,
+        queue: str | os.PathLike[str] = "queue",
+        *,
+        batches_per_epoch: int = ENDLESS_EPOCH,
+        eval_batches: int = 50,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._queue, self._options = queue, options
+        self._batches_per_epoch, self._eval_batches = batches_per_epoch, eval_batches
+        self._state: Mapping[str, Any] | None = None
+
+    def setup(self, stage: str) -> None:
+        device = self.trainer.strategy.root_device if self.trainer else "cpu"
+        place = (self.trainer and self.trainer.distributed_sampler_kwargs) or {}
+        options: dict[str, Any] = {
+            "device": device,
+            "rank": place.get("rank"),
+            "world_size": place.get("num_replicas"),
+        }
+        self.data = DatasetConsumer(self._queue, **options | self._options)
+        if self._state is not None:  # A second `fit` goes on where the first stopped.
+            self.data.load_state_dict(self._state)
+
+    def teardown(self, stage: str) -> None:
+        self._state = self.data.state_dict()
+        self.data.close()
+
+    def train_dataloader(self) -> "_Epochs":
+        return _Epochs(self.data, self._batches_per_epoch)
+
+    def val_dataloader(self) -> Evaluation:
+        return Evaluation(self.data, self._eval_batches)
+
+
+class _Epochs:
+    """It has a length because Lightning reads one batch ahead of a loader that has none. That batch
+    would be skipped on resume, and would miss a `steer`.
+    """
+
+    def __init__(self, data: DatasetConsumer, length: int) -> None:
+        self._data, self._length = data, length
+        self.state_dict, self.load_state_dict = data.state_dict, data.load_state_dict
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self._data)

@@ -1,0 +1,45 @@
+"""Lightning, on as many devices as the second argument says. Run it again and it resumes.
+
+batchspool produce causal_lm &
+python examples/train_lightning.py 100 2
+"""
+
+import sys
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+from batchspool.consumer import DatasetConsumer
+from batchspool.consumer.lightning import QueueDataModule
+
+
+class Bigram(lightning.LightningModule):
+    def __init__(self, vocab_size):
+        super().__init__()
+        self.model = nn.Sequential(nn.Embedding(vocab_size, 32), nn.Linear(32, vocab_size))
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.model(batch["x"]).flatten(0, 1), batch["y"].flatten())
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.training_step(batch), prog_bar=True, sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+
+steps, devices = int(sys.argv[1]), int(sys.argv[2])
+with DatasetConsumer("queue") as data:
+    model = Bigram(data.meta["vocab_size"])
+
+trainer = lightning.Trainer(
+    max_steps=steps,
+    devices=devices,
+    accumulate_grad_batches=2,
+    val_check_interval=4,
+    callbacks=[ModelCheckpoint("out/lightning", every_n_train_steps=2, save_last=True)],
+    logger=False,
+)
+trainer.fit(model, QueueDataModule("queue", eval_batches=3), ckpt_path="last")

@@ -1,0 +1,99 @@
+import json
+import os
+import re
+import socket
+import sys
+
+import pytest
+import torch
+import transformers
+from support import ROOT, TESTS, config, rows_of
+
+from batchspool.consumer import call_model
+from batchspool.consumer.hugging_face import QueueTrainer
+from batchspool.producers import ConfigError, load_config, load_provider
+
+
+def ranks(count):
+    """Return each rank's environment, as torchrun sets it."""
+    if count == 1:
+        return [os.environ]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free.getsockname()[1],
+            "TORCHELASTIC_RUN_ID": 0,
+        }
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
+    places = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
+    return [os.environ | {key: str(value) for key, value in place.items()} for place in places]
+
+
+@pytest.mark.parametrize(
+    ("name", "accumulated"), [("pytorch", 1), ("accelerate", 2), ("hugging_face", 2), ("lightning", 2)]
+)
+def test_example_goes_on_from_its_checkpoint_on_one_and_two_processes(
+    producer, command, tmp_path, name, accumulated
+):
+    source = config("causal_lm")
+    producer(source)
+    provider, position = load_provider(source), 0
+    for steps, count in [(2, 1), (4, 2), (6, 2), (8, 1)]:
+        arguments = (
+            sys.executable,
+            TESTS / "recorded.py",
+            ROOT / f"examples/train_{name}.py",
+            steps,
+            count,
+        )
+        for started in [
+            command(*arguments, env=env | {"CUDA_VISIBLE_DEVICES": ""}) for env in ranks(count)
+        ]:
+            started.succeeds()
+        stop = position + 2 * accumulated * count
+        for rank in range(count):
+            log = tmp_path / f"rank{rank}.jsonl"
+            wanted = [provider.batch("train", n)["x"].tolist() for n in range(position + rank, stop, count)]
+            assert list(map(json.loads, log.read_text().splitlines())) == wanted
+            log.unlink()
+        position = stop
+
+
+def queue_trainer(model, data, tmp_path):
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True)
+    return QueueTrainer(model, arguments, data=data, eval_batches=1)
+
+
+def test_trainer_gives_the_model_inputs_that_mean_what_the_stream_means(
+    producer, consumer, tmp_path, chat_model
+):
+    model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
+    chats = config("chat_sft", corpus="example_chats", tokenizer=chat_model, block_size=256)
+    for name, source in {"chats": chats, "text": config("causal_lm")}.items():
+        producer(source, tmp_path / name)
+        batch = load_provider(source).batch("val", 0)
+        with torch.no_grad():
+            if name == "chats":
+                wanted = call_model(model, batch).loss
+            else:
+                logits = model(batch["x"]).logits[:, :-1].transpose(1, 2)
+                wanted = torch.nn.functional.cross_entropy(logits, batch["y"][:, :-1])
+        found = queue_trainer(model, consumer(tmp_path / name), tmp_path).evaluate()["eval_loss"]
+        assert found == pytest.approx(float(wanted), abs=1e-5)
+    with pytest.raises(ConfigError, match="1 data-parallel ranks"):
+        queue_trainer(model, consumer(world_size=2), tmp_path)
+
+
+def test_producers_corrupt_text_with_the_guesses_of_the_newest_checkpoint(producer, command, tmp_path):
+    source = load_config(ROOT / "examples/own_guesses.toml")
+    producer(source)
+    output = command(sys.executable, ROOT / "examples/own_guesses.py", 60, 30).succeeds()
+    before, after = map(int, re.findall(r"(\d+)% of", output))
+    assert before > 70 > 50 > after
+    provider = load_provider(source)
+    plain, *steered = (
+        rows_of(provider, controls=controls)
+        for controls in [{}, *({"checkpoint": str(path)} for path in tmp_path.glob("out/*/*.pt"))]
+    )
+    assert not torch.equal(steered[0]["x"], steered[1]["x"])
+    assert torch.equal(steered[0]["y"], plain["y"])

@@ -1,0 +1,1 @@
+"""What `status`, `inspect`, `clean` and `configs` do. Nothing else imports these."""

@@ -69,6 +69,23 @@ class Gaps(Dataset):
         return {"x": x[:-1], "y": y, "causal": not gaps, "length": first + n - 1}
 
 
+class Words(Dataset):
+    """The words were found beforehand, and nothing is planned for packing."""
+
+    def __init__(self, provider):
+        self.text, self.size = provider.tokens_of("train"), provider.config.block_size
+        self.starts, self.slots = np.flatnonzero(self.text[:-32] <= 32) + 1, np.arange(32)
+
+    def __len__(self):
+        return (len(self.starts) - 1) // self.size
+
+    def __getitem__(self, index):
+        starts = self.starts[index * self.size : (index + 1) * self.size + 1]
+        lengths = np.diff(starts).clip(max=32)
+        words = self.text[starts[:-1, None] + self.slots] * (self.slots < lengths[:, None])
+        return {"words": words, "lengths": lengths}
+
+
 class ReadyRows(Dataset):
     """Rows that were made beforehand, so that the loader has only to collate them."""
 
@@ -85,7 +102,9 @@ class ReadyRows(Dataset):
 @contextmanager
 def per_example(config):
     provider = load_provider(config)
-    dataset = {"fim": Gaps, "causal_lm": NextTokens}.get(config.stream["provider"], ReadyRows)(provider)
+    dataset = {"fim": Gaps, "causal_lm": NextTokens, "byte_words": Words}.get(
+        config.stream["provider"], ReadyRows
+    )(provider)
     sampler = RandomSampler(dataset, replacement=True, num_samples=10**12)  # Spares it a list of rows.
     options = {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"}
     yield iter(DataLoader(dataset, provider.config.batch_size, sampler=sampler, **options)).__next__

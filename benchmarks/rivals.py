@@ -1,4 +1,4 @@
-"""Other loaders at 16 x 1024: LitData on ready-made batches, and DataLoader and Grain on a NumPy function."""
+"""Other loaders at 16 x 1024: LitData on ready-made batches, DataLoader and Grain on a NumPy function."""
 
 import functools
 import os

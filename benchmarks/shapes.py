@@ -43,19 +43,17 @@ def run(corpus):
         for size in (50_000, 150_000):
             np.save(ids := folder / f"{size}.npy", np.random.default_rng(0).integers(size, size=10**7))
             yield from masking(f"16 x 1024, {size:,} ids", 16, 1024, f"corpus={ids}", f"vocab_size={size}")
-    for name in (
-        "causal_lm",
-        "fim_single_gap",
-        "fim_multi_gap",
-        "fim_variable",
-        "byte_words",
-        "chat_sft",
-        "mixture",
-    ):
-        epochs = name.startswith(("causal", "fim"))
-        for rows, width in (
-            [(2, 50), (16, 1024), (256, 4096)] if name != "byte_words" else [(2, 50), (16, 128), (256, 512)]
-        ):
-            config = shaped(name, rows, width, *[text] * (epochs or name == "byte_words"))
+    others = {
+        name: [text]
+        for name in ("causal_lm", "fim_single_gap", "fim_multi_gap", "fim_variable", "byte_words")
+    }
+    others |= {"chat_sft": [], "mixture": [f"sources.0.{text}", "sources.1.corpus=python_docs"]}
+    for name, overrides in others.items():
+        for rows, width in [(2, 100), (16, 1024), (256, 4096)]:
+            target = 20 if name.startswith(("causal", "fim")) and width == 1024 else 2
+            config = shaped(name, rows, width, *overrides)
+            if name == "byte_words":  # Its rows count words, of 32 bytes each.
+                width //= 8
+                config = shaped(name, rows, width, *overrides, per_file=config.stream["batches_per_file"])
             ours, peer = (speed(door, rows * width, config, **QUICK) for door in (queued, per_example))
-            yield ours.against(peer, f"`{name}`, {rows} x {width}", 20 if epochs and width == 1024 else 2)
+            yield ours.against(peer, f"`{name}`, {rows} x {width}", target)

@@ -121,7 +121,7 @@ class QueueDir:
 
     def create(self, path: str) -> BinaryIO:
         """Open a new file that everyone who may use the queue can use."""
-        file = open(path, "xb")  # noqa: SIM115
+        file = open(path, "xb", buffering=1 << 16)  # noqa: SIM115
         self._share(file.fileno(), 0o666)
         return file
 

@@ -7,14 +7,12 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import torch
-
 from ..common.cursors import batches_in_file
 from ..common.errors import DamagedFileError, QueueError
 from ..common.files import FileFormat
 from ..common.layout import GONE, FileId, remove
 from ..common.waiting import Backoff
-from .device import Batch, Device
+from .device import Batch, Column, Device
 from .link import Link
 
 log = logging.getLogger("batchspool")
@@ -29,7 +27,7 @@ class Share(NamedTuple):
 
     first: int
     last: int
-    tensors: list[torch.Tensor]
+    columns: list[Column]
 
 
 _NO_SHARE = Share(0, -1, [])
@@ -66,8 +64,9 @@ class Feed:
         index = self.next_batch
         if index > self._share.last:
             self._share = self._await_share()
-        first, last, tensors = self._share
-        batch = self._device.deliver(self._format.fields, tensors, (index - first) // self._stride)
+        first, last, columns = self._share
+        row = (index - first) // self._stride
+        batch = {name: convert(batches[row]) for name, convert, batches in columns}
         self.next_batch = index + self._stride
         self._pace.batches += 1
         if index == last:
@@ -158,8 +157,9 @@ class Feed:
         self._failures = 0
         self._link.counts.update(files_read=1, bytes_read=sum(tensor.nbytes for tensor in tensors))
         self._next_to_read = batches[-1] + self._stride
+        share = Share(batches.start, batches[-1], self._device.columns(self._format.fields, tensors))
         with self._changed:
-            self._shares.append(Share(batches.start, batches[-1], tensors))
+            self._shares.append(share)
             self._changed.notify()
         return True
 

@@ -1,5 +1,6 @@
 """`DataProviderBase`: a provider says what a batch is; seeding, checking and narrowing happen here."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +88,7 @@ class DataProviderBase:
     """Set to False if files cannot be exact. Resuming or repairing then gives fresh draws."""
 
     config: Config
+    _last_file: tuple[tuple[str, int, str], dict[str, torch.Tensor]] | None = None
 
     def __init__(self, config: Config | None = None, /, **settings: Any) -> None:
         if config is not None and settings:
@@ -147,6 +149,7 @@ class DataProviderBase:
         self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None
     ) -> dict[str, torch.Tensor]:
         """Return a file's tensors in their stored types. This reseeds the global generators."""
+        self._last_file = None  # A provider may build every file in the same buffers.
         fields, rows = self.fields, self.config.rows_per_file
         rng = seed_all(self.config.seed, check_split(split), file_idx)
         request = FileRequest(split, file_idx, rows, file_idx * rows, rng, controls or {})
@@ -166,12 +169,15 @@ class DataProviderBase:
     def batch(
         self, split: str, index: int, controls: Mapping[str, Any] | None = None
     ) -> dict[str, torch.Tensor]:
-        """Return one batch as a consumer would receive it, with no queue. It builds the batch's file."""
+        """Return one batch as a consumer would receive it, with no queue. The last file is kept."""
         if index < 0:
             raise ConfigError(f"a batch index is at least 0, not {index}")
         file_idx, within = divmod(index, self.config.batches_per_file)
-        with global_generators_kept():
-            tensors = self.build_file(split, file_idx, controls)
+        address = (split, file_idx, json.dumps(dict(controls or {})))
+        if self._last_file is None or self._last_file[0] != address:
+            with global_generators_kept():
+                self._last_file = (address, self.build_file(split, file_idx, controls))
+        tensors = self._last_file[1]
         rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)
         return {f.name: tensors[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
 

@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from ..common.errors import ProviderError
 from ..common.files import MAX_FILE_BYTES
+from ..common.kernels import Ints, kernel
 from ..common.schema import INTEGERS, SIGNED, Field, narrowest
 
 Value = NDArray[Any] | torch.Tensor
+_INT64 = np.dtype(np.int64)
 
 
 @cache
@@ -77,9 +79,9 @@ class Columns:
             )
         for name, column in self._columns.items():
             column.add(values[name])
-        check_file_size(sum(column.data.nbytes for column in self._columns.values()))
 
     def tensors(self) -> dict[str, torch.Tensor]:
+        check_file_size(sum(column.data.nbytes for column in self._columns.values()))
         return {name: column.tensor() for name, column in self._columns.items()}
 
 
@@ -102,6 +104,12 @@ class _Column:
     def add(self, value: Value) -> None:
         if value.shape[1:] != self.field.shape:
             raise self._mismatch(f"rows of shape {tuple(value.shape[1:])}", self.field.shape)
+        if self._filled and self.field.dtype == torch.int64 and value.dtype == _INT64:
+            # The usual batch after the first: one pass, instead of one each for min, max and the copy.
+            target = self.data[self._filled : self._filled + len(value)]
+            if _copy_fits(target.reshape(-1), np.ravel(value)):
+                self._filled += len(value)
+                return
         array, dtype = self._as_array(value)
         check_file_size(math.prod(self._shape) * dtype.itemsize)
         if len(array) == self._shape[0]:
@@ -132,18 +140,35 @@ class _Column:
         if array.dtype.kind not in "iub":
             raise self._mismatch(array.dtype, self._dtype)
         if array.dtype != np.int8 or self._dtype.kind == "u":
-            self._low, self._high = min(self._low, int(array.min())), max(self._high, int(array.max()))
+            self._widen_range(array[:4])
+            fits = array.dtype == self._dtype or (array.dtype.kind == "i" and self._dtype == _INT64)
+            # If the first rows already need the array's own width, the rest cannot change the answer.
+            if not fits or narrowest(self._low, self._high).itemsize < array.itemsize:
+                self._widen_range(array)
         limits = _limits(self._dtype)
         if self._low < limits[0] or self._high > limits[1]:
             raise self._mismatch(f"values from {self._low} to {self._high}", self._dtype)
         narrow = narrowest(self._low, self._high)
         return array, narrow if narrow.itemsize < self._dtype.itemsize else self._dtype
 
+    def _widen_range(self, array: NDArray[Any]) -> None:
+        self._low, self._high = min(self._low, int(array.min())), max(self._high, int(array.max()))
+
     def _mismatch(self, found: object, wanted: object) -> ProviderError:
         return ProviderError(
             f"{self._method} returned {found} in {self.field.name!r}, but the stream has {wanted} "
             "there. Every batch of every split needs the same shapes and types."
         )
+
+
+@kernel
+def _copy_fits(target: Ints, source: Ints) -> bool:
+    lost = 0
+    for i in range(len(source)):
+        narrow = target.dtype.type(source[i])
+        target[i] = narrow
+        lost |= source[i] ^ narrow
+    return not lost
 
 
 @cache

@@ -25,7 +25,7 @@ def test_two_terminals_work_in_either_order_on_a_fresh_and_on_a_used_queue(cli, 
     trainer = cli("train", "--set=train.max_steps=4", "--set=train.eval_batches=5").says(
         "no producer is running"
     )
-    cli("produce", "char_diffusion_complex", *TINY, "--set=train.max_steps=9")
+    cli("produce", "char_diffusion_complex", *TINY, "--set=block_size=256", "--set=train.max_steps=9")
     assert "by stage" in trainer.succeeds()
     (first,), (second,) = tmp_path.glob("out/char_mdlm-*"), tmp_path.glob("out/*complex-*")
     assert (metrics(first)[-1]["step"], metrics(second)[-1]["step"]) == (3, 4)

@@ -54,7 +54,7 @@ def test_full_disk_is_reported_leaves_no_draft_and_passes(mount, producer, consu
         (disk / "filler").write_bytes(bytes(2**21))
     batches += take(data, 11)
     until(lambda: "the disk is full" in started.log)
-    until(lambda: not os.listdir(queue / ".drafts") and any(queue.glob(".members/*.full")))
+    until(lambda: not os.listdir(queue / ".drafts") and any(queue.glob(".members/*.full.*")))
     (disk / "filler").unlink()
     assert batches + take(data, 30) == expected(source, range(42))
     until(lambda: "again" in started.log)

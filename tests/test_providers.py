@@ -145,3 +145,19 @@ def test_fingerprint_follows_a_paths_content_and_not_its_location(tmp_path):
 
 def test_spelling_out_a_default_is_the_same_stream():
     assert stream_of(config(top=100, seed=0, sleep_s=1)) == stream_of(config()) != stream_of(config(top=9))
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64", "uint8", "uint16"])
+@pytest.mark.parametrize("method", ["sample_batch", "sample_file"])
+def test_one_large_value_anywhere_in_a_file_is_never_wrapped(dtype, method):
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    for _ in range(40):
+        values = rng.integers(min(10 ** rng.integers(1, 5), limits.max), size=(24, 3)).astype(dtype)
+        values[rng.integers(24), rng.integers(3)] = rng.choice([limits.min, limits.max]) >> rng.integers(20)
+        parts = iter(np.split(values, 4 if method == "sample_batch" else 1))
+        members = {
+            method: lambda *arguments, parts=parts: {"x": next(parts)},
+            "build_meta": lambda self: {"batch_schema": [{"name": "x", "dtype": "int64", "shape": [3]}]},
+        }
+        provider = type("Given", (DataProviderBase,), members)(batch_size=6, batches_per_file=4)
+        assert provider.build_file("train", 0)["x"].tolist() == values.tolist()

@@ -123,6 +123,12 @@ def test_a_batch_is_the_callers_to_keep_and_change(producer, consumer):
     assert [plain(kept)] == expected(source, [0])
 
 
+def test_large_batches_arrive_the_same(producer, consumer):
+    source = config(batch_size=40, block_size=1000, top=40_000)
+    producer(source)
+    assert take(consumer(), 2) == expected(source, range(2))
+
+
 def test_stats_count_batches_files_and_waiting(producer, consumer):
     producer(config(sleep_s=0.05, max_backlog_files=1))
     data = consumer()

@@ -12,7 +12,7 @@ from ..common.cursors import Cursor, list_cursors, window
 from ..common.entries import Entry
 from ..common.errors import StreamMismatchError
 from ..common.layout import CURSORS, REFUSED, FileId, QueueDir, remove
-from ..common.members import Member, Peer, Roster, State, present, window_files
+from ..common.members import Member, Roster, State, present, window_files
 from ..common.meta import card_of, read_meta, same_edition
 from ..common.stream import Stream, differences, tag_of
 from ..common.waiting import Backoff
@@ -140,18 +140,20 @@ class Link:
 
     def release(self, files: list[FileId]) -> None:
         """Delete files that this consumer has passed, unless a live cursor still wants them."""
-        meta = self.bind()
-        cursors = list_cursors(self.queue)
-        peers: Mapping[str, Peer] = self.roster.look()
-        count = window_files(peers, meta["max_backlog_files"])
-        windows = [
-            window(cursor, meta["batches_per_file"], count)
-            for cursor in cursors
-            if present(peers, cursor.owner)
-        ]
+        meta, cursors = self.bind(), list_cursors(self.queue)
         for file in files:
-            if not any(file in wanted for wanted in windows):
+            end = (file.file_idx + 1) * meta["batches_per_file"]
+            behind = [
+                cursor for cursor in cursors if cursor.split == file.split and cursor.next_batch < end
+            ]
+            if not behind or not self._wanted(file, behind, meta):
                 remove(self.queue.path(file))
+
+    def _wanted(self, file: FileId, cursors: list[Cursor], meta: Mapping[str, Any]) -> bool:
+        peers = self.roster.look()
+        count = window_files(peers, meta["max_backlog_files"])
+        live = (cursor for cursor in cursors if present(peers, cursor.owner))
+        return any(file in window(cursor, meta["batches_per_file"], count) for cursor in live)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

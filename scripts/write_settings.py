@@ -1,0 +1,52 @@
+"""Write docs/settings.md from the pydantic models."""
+
+from pathlib import Path
+
+from batchspool.producers import DataProviderBase, Selector, selectors
+from batchspool.producers.corpus import CorpusSettings
+from batchspool.producers.loading import BUILT_IN
+from batchspool.tools.starters import settings_of
+from batchspool.trainer.settings import PRESETS, TrainSettings
+
+PAGE = Path(__file__).parent.parent / "docs/settings.md"
+INTRODUCTION = """# Settings
+
+`provider` is a built-in name, `file.py:Class` or `module:Class`. An unknown key is an error. Every key
+but `max_backlog_files`, `val_loss_stale_count` and those in `[train]` is part of the stream's fingerprint,
+where files count by their content.
+"""
+
+
+def section(title, model, parent=None, note=""):
+    inherited = set(settings_of(parent)) if parent else set()
+    lines = [f"\n## {title}\n", *[f"{note}\n"] * bool(note), "| Key | Default | Meaning |", "|---|---|---|"]
+    for key, default, description in settings_of(model):
+        if (key, default, description) not in inherited:
+            shown = f"`{default}`" if default else "required" * model.model_fields[key].is_required()
+            lines.append(f"| `{key}` | {shown} | {description} |")
+    return "\n".join(lines) + "\n"
+
+
+def page():
+    text = INTRODUCTION + section("Every provider", DataProviderBase.Config)
+    text += section(
+        "Providers that read text", CorpusSettings, DataProviderBase.Config, "`causal_lm` has no others."
+    )
+    for name, provider in BUILT_IN.items():
+        reads_text = issubclass(provider.Config, CorpusSettings)
+        if name != "causal_lm":
+            parent = CorpusSettings if reads_text else DataProviderBase.Config
+            text += section(f"`{name}`", provider.Config, parent, "Besides those for text:" * reads_text)
+    text += section("Every stage", Selector)
+    for name, selector in selectors.BUILT_IN.items():
+        if selector.model_fields.keys() - Selector.model_fields.keys():
+            text += section(f'A stage with `type = "{name}"`', selector, Selector)
+    text += section("`[train]`", TrainSettings, note=TrainSettings.__doc__)
+    for name, values in PRESETS.items():
+        changes = ", ".join(f"`{key} = {value}`" for key, value in values.items())
+        text += f"\nThe `{name}` preset has {changes}.\n" * bool(values)
+    return text
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

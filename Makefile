@@ -45,8 +45,9 @@ sample: env-run
 status: env-run
 	@exec $(BIN)/batchspool status $(queue) $(ARGS)
 
+# Three workers even on two cores, since the tests spend a third of their time waiting.
 test: env-test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # mypy needs the package under its own name, and the repository root may have any.
 lint: env-test

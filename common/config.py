@@ -43,7 +43,8 @@ def load_config(source: str | Path, overrides: Iterable[str] = ()) -> Config:
         raise ConfigError(f"cannot read {path} as TOML: {error}") from None
     folders = dict.fromkeys(values, path.absolute().parent)
     for override in overrides:
-        folders.pop(apply_override(values, override), None)
+        apply_override(values, override)
+        folders.pop(override.partition("=")[0].strip(), None)  # The rest of a table keeps its folder.
     train = values.pop("train", {})
     if not isinstance(train, dict):
         raise ConfigError(f"bad config: train must be a table of trainer settings, not {train!r}")

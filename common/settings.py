@@ -70,3 +70,15 @@ def locate(path: str | Path, folder: Path | None) -> Path:
     if folder is not None and (folder / path).exists():
         return folder / path
     return path.absolute()
+
+
+def locate_all(value: Any, folder: Path | None) -> Any:
+    """Return a setting with every `Path` in it located."""
+    if isinstance(value, BaseModel):
+        moved = {key: new for key, old in value if (new := locate_all(old, folder)) != old}
+        return value.model_copy(update=moved) if moved else value
+    if type(value) is dict:
+        return {key: locate_all(item, folder) for key, item in value.items()}
+    if type(value) in (list, tuple, set, frozenset):
+        return type(value)(locate_all(item, folder) for item in value)
+    return locate(value, folder) if isinstance(value, Path) else value

@@ -4,6 +4,7 @@
 where `position_ids` restart, and says nothing. So each model is tried once, on a row made to show a leak.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -54,23 +55,35 @@ def _by_mask(positions: Tensor, dtype: torch.dtype) -> dict[str, Any]:
 def _find_method(model: nn.Module, ids: Tensor, dtype: torch.dtype) -> Method:
     slots = torch.arange(8, device=ids.device)[None]
 
+    def second_half(row: Tensor, **inputs: Any) -> Tensor:
+        logits: Tensor = model(input_ids=row, **inputs)["logits"]
+        return logits[:, -4:].float()
+
     def influence(inputs: dict[str, Any]) -> float:
         """Return how far changing a row's first half moves the logits of its second."""
-        rows = (slots + 1, torch.where(slots < 4, 9 - slots, slots + 1))
-        one, other = (model(input_ids=row, **inputs)["logits"][:, 4:].float() for row in rows)
-        return float((one - other).abs().max())
+        changed = torch.where(slots < 4, 9 - slots, slots + 1)
+        return float((second_half(slots + 1, **inputs) - second_half(changed, **inputs)).abs().max())
 
     modes = {module: module.training for module in model.modules()}
-    cause = "they attend to each other"
+    # Routing among experts adds rounding noise. Any other trace is a leak, which training would enlarge,
+    # and so is any trace in a model that convolves along the row.
+    has_experts = any(re.search("Expert|Moe", type(module).__name__) for module in modes)
+    noise = 0.005 if has_experts and not any(isinstance(module, nn.Conv1d) for module in modes) else 0
+    cause = "one item changes the outputs for another"
     try:
         model.eval()
         with torch.no_grad():
-            unpacked = influence({"use_cache": False})
+            limit, alone = (
+                noise * influence({"use_cache": False}),
+                second_half(slots[:, 4:] + 1, use_cache=False),
+            )
             for method in (_by_positions, _by_mask):
+                inputs = method(slots % 4, dtype)
                 try:
-                    # Dense models give exactly 0. Routing among experts can add rounding noise.
-                    if influence(method(slots % 4, dtype)) <= unpacked / 200:
-                        return method
+                    if influence(inputs) <= limit:
+                        if (second_half(slots + 1, **inputs) - alone).abs().max() <= alone.abs().max() / 10:
+                            return method
+                        cause = "it does not restart its positions with position_ids"
                 except (TypeError, ValueError, RuntimeError, IndexError) as error:
                     cause = f"it takes neither position_ids nor a 4-D mask for that ({error})"
     finally:

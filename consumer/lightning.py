@@ -1,7 +1,7 @@
 """A Lightning data module that reads a queue and resumes exactly."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ..common.extras import require
@@ -35,7 +35,8 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
         super().__init__()
         self._queue, self._options = queue, options
         self._batches_per_epoch, self._eval_batches = batches_per_epoch, eval_batches
-        self._state: Mapping[str, Any] | None = None
+        self._state: dict[str, Any] = {}
+        self._open = False
 
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device if self.trainer else "cpu"
@@ -46,12 +47,20 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
             "world_size": place.get("num_replicas"),
         }
         self.data = DatasetConsumer(self._queue, **options | self._options)
-        if self._state is not None:  # A second `fit` goes on where the first stopped.
-            self.data.load_state_dict(self._state)
+        self._open = True
+        self.load_state_dict(self._state)  # A second `fit` goes on where the first stopped.
 
     def teardown(self, stage: str) -> None:
-        self._state = self.data.state_dict()
+        self._state, self._open = self.state_dict(), False
         self.data.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.data.state_dict() if self._open else self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._state = state
+        if state and self._open:
+            self.data.load_state_dict(state)
 
     def train_dataloader(self) -> "_Epochs":
         return _Epochs(self.data, self._batches_per_epoch)
@@ -67,6 +76,7 @@ class _Epochs:
 
     def __init__(self, data: DatasetConsumer, length: int) -> None:
         self._data, self._length = data, length
+        # Without these, Lightning would warn that the loader cannot resume.
         self.state_dict, self.load_state_dict = data.state_dict, data.load_state_dict
 
     def __len__(self) -> int:

@@ -22,10 +22,9 @@ class PackedSequences:
     """The number of the item in each slot, or -1 for padding."""
     plan: Plan
 
-    def unpack(self, values: ArrayLike) -> list[NDArray[Any]]:
-        """Return each item's part of a (rows, row_length, ...) array."""
-        array = np.asarray(values)
-        flat = array.reshape(self.tokens.size, *array.shape[2:])
+    def unpack(self, values: Any) -> list[Any]:
+        """Return each item's part of a (rows, row_length, ...) array or tensor."""
+        flat = values.reshape(self.tokens.size, *values.shape[2:])
         return [flat[start : start + n] for start, n in zip(self.plan.starts, self.plan.slots, strict=True)]
 
 
@@ -40,13 +39,17 @@ def pack_sequences(
 ) -> PackedSequences:
     """Pack the items that lie one after another in the flat array `tokens`."""
     plan = plan_packing(lengths, row_length, strategy, too_long=too_long)
-    flat, sizes = np.ascontiguousarray(tokens), np.asarray(lengths, np.int64)
+    try:
+        flat, sizes = np.ascontiguousarray(tokens), np.asarray(lengths, np.int64)
+        pad = flat.dtype.type(pad_id)
+    except (ValueError, OverflowError) as error:
+        raise ConfigError(f"tokens must be one flat array, of a type that holds pad_id: {error}") from None
     if flat.shape != (sizes.sum(),):
         raise ConfigError(f"lengths add up to {sizes.sum():,}, but tokens has shape {flat.shape}")
     shape = (plan.rows, row_length)
     rows, (positions, segments) = np.empty(shape, flat.dtype), np.empty((2, *shape), np.int32)
     sources = sizes.cumsum() - sizes
-    _lay_out(rows, positions, segments, flat, sources, plan.starts, plan.slots, flat.dtype.type(pad_id))
+    _lay_out(rows, positions, segments, flat, sources, plan.starts, plan.slots, pad)
     return PackedSequences(rows, positions, segments, plan)
 
 

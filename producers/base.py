@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from ..common import schema as schemas
 from ..common.errors import ConfigError, ProviderError
 from ..common.files import MAX_FILE_BYTES
 from ..common.layout import check_split
-from ..common.settings import Settings, folder_of, locate, validate
+from ..common.settings import Settings, folder_of, locate_all, validate
 from ..common.stream import Stream
 from .columns import Columns, Value, as_values, infer_schema
 from .identity import NOT_CONTENT, code_hash, content_of, name_of
@@ -71,9 +70,7 @@ class DataProviderBase:
         @field_validator("*")
         @classmethod
         def _locate_paths(cls, value: Any, info: ValidationInfo) -> Any:
-            if isinstance(value, list | tuple) and all(isinstance(item, Path) for item in value):
-                return type(value)(locate(item, folder_of(info)) for item in value)
-            return locate(value, folder_of(info)) if isinstance(value, Path) else value
+            return locate_all(value, folder_of(info))
 
         @model_validator(mode="after")
         def _check_file_size(self) -> Self:
@@ -94,6 +91,7 @@ class DataProviderBase:
         if config is not None and settings:
             raise ConfigError("give a provider either a Config or keyword settings, not both")
         self.config = config or validate(self.Config, settings)
+        code_hash(type(self), self.config)  # Now, since the source may be edited during a long `setup`.
         with global_generators_kept():
             seed_all(self.config.seed, "setup", 0)
             self.setup()

@@ -80,14 +80,24 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _parts(item)
 
 
+def _classes(provider: type, config: BaseModel) -> frozenset[type]:
+    parts = [part for part in _parts(config) if isinstance(part, BaseModel | type)]
+    return frozenset([provider, *(part if isinstance(part, type) else type(part) for part in parts)])
+
+
 def code_files(provider: type, config: BaseModel) -> set[Path]:
     """Return the user's source files behind a provider and the selectors and sources in its config."""
-    parts = [part for part in _parts(config) if isinstance(part, BaseModel | type)]
-    return source_files([provider, *(part if isinstance(part, type) else type(part) for part in parts)])
+    return source_files(_classes(provider, config))
 
 
 def code_hash(provider: type, config: BaseModel) -> str:
-    return digest([_own_code(), _hashes(code_files(provider, config))])
+    """The first answer is kept, since editing a file does not change the code that is running."""
+    return _code_hash(_classes(provider, config))
+
+
+@cache
+def _code_hash(classes: frozenset[type]) -> str:
+    return digest([_own_code(), _hashes(source_files(classes))])
 
 
 @cache

@@ -1,10 +1,13 @@
 """From a config to a provider."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
+
+import torch
 
 from ..common.config import Config
-from ..common.errors import BatchspoolError, ConfigError, ProviderError
+from ..common.errors import BatchspoolError, ConfigError, ControlsError, ProviderError
 from ..common.settings import validate
 from ..common.stream import Stream
 from .base import DataProviderBase
@@ -62,3 +65,17 @@ def blame(provider: type, activity: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         message = f"{provider.__name__} failed {activity}:\n{users_traceback(error)}"
         raise ProviderError(message) from error
+
+
+def build(
+    provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Build a file, and say of any failure whether the controls or the provider are at fault."""
+    with blame(type(provider), f"on {split} file {file_idx}"):
+        try:
+            return provider.build_file(split, file_idx, controls)
+        except (ValueError, LookupError, TypeError, FileNotFoundError, IsADirectoryError) as error:
+            if not controls:
+                raise
+            name, cause = type(provider).__name__, f"{type(error).__name__}: {error}"
+            raise ControlsError(f"{name} rejected the controls {controls}: {cause}") from error

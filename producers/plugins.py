@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
@@ -74,7 +74,7 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def source_files(classes: list[type]) -> set[Path]:
+def source_files(classes: Iterable[type]) -> set[Path]:
     """Return the users' files that define `classes`, and the modules beside them that they import."""
     pending = set()
     for base in {base for cls in classes for base in cls.__mro__}:
@@ -90,9 +90,11 @@ def source_files(classes: list[type]) -> set[Path]:
             for name in _imported_names(file) - {"batchspool"}:
                 pending.add(file.with_name(f"{name}.py"))
                 own_package = (folder for folder in file.parents if folder.name == name)
-                for folder in (file.parent / name, *own_package):
-                    if (folder / "__init__.py").is_file():
-                        pending.update(folder.rglob("*.py"))
+                for folder in (
+                    file.parent / name,
+                    *(f for f in own_package if (f / "__init__.py").is_file()),
+                ):
+                    pending.update(folder.rglob("*.py"))
     return found
 
 

@@ -141,6 +141,7 @@ SYSTEM = {"role": "system", "content": "S"}
                 for f, v in zip(["system", "human", "gpt", "human", "gpt"], "SQARB", strict=True)
             ]
         },
+        {"messages": [SYSTEM, *chat(*"QAR")["messages"]], "response": "B"},
         {"system": "S", "history": [["Q", "A"]], "instruction": "R", "input": "", "output": "B"},
         {
             "messages": [SYSTEM, *chat([{"type": "text", "text": "Q"}], "A", "R", "B")["messages"]],
@@ -158,6 +159,7 @@ def test_weight_train_on_and_a_prompt_leave_earlier_replies_out(seen):
     turns = chat(*"QARB")["messages"]
     assert seen({"messages": turns}, train_on="last")[1] == [f"B{END}"]
     assert seen({"messages": [turns[0], turns[1] | {"weight": 0}, *turns[2:]]})[1] == [f"B{END}"]
+    assert seen({"messages": [turns[0], turns[1] | {"loss": False}, *turns[2:]]})[1] == [f"B{END}"]
     assert seen({"prompt": turns[:3], "completion": turns[3:]})[1] == [f"B{END}"]
     assert seen({"prompt": "Q", "completion": "A"}) == seen(chat("Q", "A"))
     assert seen({"messages": [*turns[:2], turns[3]]})[1] == [f"A{END}", f"B{END}"]
@@ -191,6 +193,24 @@ def test_tool_calls_are_labelled_and_results_are_not_from_json_and_parquet(seen,
         seen({"messages": messages})
 
 
+def test_what_a_template_leaves_out_is_refused_or_counted(prepared):
+    question, reply = chat("Q", "A")["messages"]
+    records = [
+        chat("Q", "A") | {"tools": trl_reference.TOOLS},
+        {"messages": [question, reply | {"reasoning": "Hm"}]},
+    ]
+    assert prepared(records).own_meta["preparation"]["partly_printed"] == 2
+    with pytest.raises(BatchspoolError, match="drops some of this conversation's system messages"):
+        prepared(
+            [{"messages": [SYSTEM, question, SYSTEM, reply]}],
+            chat_template=trl_reference.FOLDER / "smollm3.jinja",
+        )
+    call = parse_record({"messages": [reply | {"tool_calls": [{"name": "f", "args": {"a": 1}}]}]}).messages[
+        0
+    ]
+    assert call["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+
+
 def test_report_counts_what_was_dropped_and_truncated(prepared, caplog):
     records = [chat("Q", "A"), chat("Q"), chat("Q " * 99, "A"), chat("Q", "A " * 99), chat(END, "A")]
     with caplog.at_level(logging.INFO, "batchspool"):
@@ -213,6 +233,12 @@ def test_report_counts_what_was_dropped_and_truncated(prepared, caplog):
         ({"text": "Q"}, r"line 1: the fields \['text'\] are no known shape"),
         (chat([{"type": "image_url"}], "A"), "line 1: a content part has type 'image_url'"),
         ({"messages": [{"role": "wizard", "content": "Q"}]}, "unknown role 'wizard'"),
+        (chat("Q", "A") | {"image": "a.jpg"}, "it has `image`"),
+        ({"instruction": "Q", "output": float("nan")}, r"\['output'\], which are null"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "kwargs": {}}]}]},
+            "no `arguments`",
+        ),
         (chat("Q", None), "has no `content`"),
     ],
 )
@@ -277,3 +303,4 @@ def test_fine_tuning_with_dropout_resumes_exactly_and_leaves_a_model(cli, tmp_pa
     assert whole == parts
     assert whole[-1] < whole[0]
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "parts" / "model").config.n_embd == 16
+    assert AutoTokenizer.from_pretrained(tmp_path / "parts" / "model").chat_template == CHATML

@@ -137,3 +137,9 @@ def test_make_hands_its_variables_on_as_text(command, tmp_path, corpus):
     output = command(*make, "produce", "CONFIG=char_mdlm", f"CORPUS={corpus}").succeeds()
     assert output.splitlines() == ["produce", "char_mdlm", f"--set=corpus={corpus}"]
     assert command(*make, "train").succeeds() == "train\n"
+
+
+def test_someone_elses_metrics_are_not_replaced(cli, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    assert "is not from batchspool" in cli("run", "causal_lm", *TINY, "--out=.").fails()
+    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'

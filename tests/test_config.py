@@ -8,6 +8,7 @@ from support import provider_for
 
 from batchspool.producers import ConfigError, CorpusError, load_config, load_provider
 from batchspool.producers.corpus import named
+from batchspool.producers.loading import resolve
 
 
 def test_overrides_are_toml_values_or_else_strings():
@@ -81,3 +82,19 @@ def test_named_corpus_is_downloaded_once_and_only_if_its_hash_is_right(tmp_path,
     assert load().own_meta["vocab_size"] == 8
     (tmp_path / "input.txt").unlink()
     assert load().own_meta["vocab_size"] == 8
+
+
+def test_paths_inside_tables_stay_beside_the_config_whatever_else_is_set(tmp_path, monkeypatch):
+    (tmp_path / "job").mkdir()
+    for folder in (tmp_path, tmp_path / "job"):
+        (folder / "a.txt").touch()
+    (tmp_path / "job/mine.py").write_text(
+        "from pathlib import Path\nfrom batchspool.producers import DataProviderBase as Base\n"
+        "class Mine(Base):\n    class Config(Base.Config):\n        files: dict[str, list[Path]]\n"
+    )
+    (tmp_path / "job/a.toml").write_text(
+        'provider = "mixture"\nsources = [{provider = "mine.py:Mine", files = {one = ["a.txt"]}}]'
+    )
+    monkeypatch.chdir(tmp_path)
+    (source,) = resolve(load_config("job/a.toml", ["sources.0.weight=2"]))[1].sources
+    assert source.settings.files == {"one": [tmp_path / "job/a.txt"]}

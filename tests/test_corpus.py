@@ -257,3 +257,11 @@ def test_aligned_rows_hold_as_many_whole_lines_as_fit(tmp_path, split):
         text = codec.decode(row[:length].tolist())
         room = whole[whole.index(lines[int(text[:3])]) :][:20]
         assert text == (room[: room.rfind("\n") + 1] or room)
+
+
+@pytest.mark.parametrize("header", [[], [20240801, 7, *[0] * 254]])
+def test_bin_file_of_a_large_vocabulary_is_read_as_uint32(tmp_path, header):
+    ids = np.random.default_rng(0).integers(128_256, size=200).tolist()
+    np.array(header + ids, np.uint32).tofile(tmp_path / "ids.bin")
+    provider = provider_for("causal_lm", corpus=tmp_path / "ids.bin", vocab_size=128_256)
+    assert provider.tokens_of("train").tolist() == ids[:180]

@@ -4,6 +4,7 @@ import re
 import socket
 import sys
 
+import lightning
 import pytest
 import torch
 import transformers
@@ -11,6 +12,7 @@ from support import ROOT, TESTS, config, rows_of
 
 from batchspool.consumer import call_model
 from batchspool.consumer.hugging_face import QueueTrainer
+from batchspool.consumer.lightning import QueueDataModule
 from batchspool.producers import ConfigError, load_config, load_provider
 
 
@@ -97,3 +99,44 @@ def test_producers_corrupt_text_with_the_guesses_of_the_newest_checkpoint(produc
     )
     assert not torch.equal(steered[0]["x"], steered[1]["x"])
     assert torch.equal(steered[0]["y"], plain["y"])
+
+
+def test_lightning_checkpoint_taken_after_validating_keeps_the_position(producer, queue, tmp_path):
+    seen = []
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            seen.append(int(batch["index"][0]))
+            return self.weight**2
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    producer(config())
+    options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+    first, data = lightning.Trainer(max_steps=3, **options), QueueDataModule(queue, eval_batches=1)
+    first.fit(Module(), data)
+    first.validate(first.lightning_module, data)
+    first.save_checkpoint(tmp_path / "a.ckpt")
+    lightning.Trainer(max_steps=5, **options).fit(
+        Module(), QueueDataModule(queue), ckpt_path=tmp_path / "a.ckpt"
+    )
+    assert seen == [0, 1, 2, 3, 4]
+
+
+def test_consumer_made_before_the_ranks_started_refuses_to_give_them_all_the_same_batches(
+    producer, consumer, monkeypatch
+):
+    producer(config())
+    data = consumer()
+    for name, answer in [("is_initialized", True), ("get_rank", 1), ("get_world_size", 2)]:
+        monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
+    with pytest.raises(ConfigError, match="created before torch.distributed started"):
+        data.get_batch()

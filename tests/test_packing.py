@@ -42,6 +42,16 @@ def test_items_come_back_whole_from_rows_as_full_as_the_slow_version_makes(strat
         assert sorted((packed.tokens == 0).sum(1)) == sorted(slow_room(lengths.tolist(), width, strategy))
 
 
+def test_tensors_unpack_with_their_gradients_and_ragged_lists_are_refused():
+    assert (
+        pack_sequences([1, 2, 3], [2, 1], 4)
+        .unpack(torch.ones(1, 4, 5, requires_grad=True))[0]
+        .requires_grad
+    )
+    with pytest.raises(ConfigError, match="one flat array"):
+        pack_sequences([[1, 2], [3]], [2, 1], 4)
+
+
 def test_item_longer_than_a_row_follows_the_policy_and_is_counted():
     with pytest.raises(ConfigError, match="item 1 needs 9 slots"):
         plan_packing([3, 8], 8, extra=1)
@@ -114,11 +124,13 @@ def test_byte_words_spell_the_corpus_once_an_epoch_with_a_sound_plan(tmp_path, s
     assert torch.equal(packing.unpack(packing.targets(words)), words.long())
 
 
-def tiny(kind, attention=None):
+def tiny(kind, attention=None, **options):
     torch.manual_seed(0)
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
     special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **special, intermediate_size=32, ffn_dim=32)
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, **special, **options, intermediate_size=32, ffn_dim=32
+    )
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
@@ -129,7 +141,7 @@ def both_ways():
     ids, positions = torch.from_numpy(rows.tokens), torch.from_numpy(rows.position_ids).long()
     packed = {"input_ids": ids, "position_ids": positions}
     packed["labels"] = ids.masked_fill((ids == 0) | (positions == 0), -100)
-    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.from_numpy, rows.unpack(ids))), batch_first=True)
+    ids = torch.nn.utils.rnn.pad_sequence(rows.unpack(ids), batch_first=True)
     padded = {
         "input_ids": ids,
         "attention_mask": (ids > 0).long(),
@@ -148,8 +160,16 @@ def test_packed_hugging_face_model_agrees_with_the_padded_one(kind, attention):
     assert_same(model, (logits[0], one.loss), (logits[1], other.loss))
 
 
-def test_model_that_cannot_keep_items_apart_is_refused_and_left_as_it_was():
-    model, (packed, padded, _) = tiny("mamba").train(), both_ways()
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("mamba", {}),
+        ("lfm2", {"full_attn_idxs": [1], "num_key_value_heads": 4}),
+        ("roberta", {"is_decoder": True, "initializer_range": 0.3}),
+    ],
+)
+def test_model_that_cannot_keep_items_apart_is_refused_and_left_as_it_was(kind, options):
+    model, (packed, padded, _) = tiny(kind, **options).train(), both_ways()
     with pytest.raises(ConfigError, match='packing = "none"'):
         call_model(model, packed)
     assert model.training

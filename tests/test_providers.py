@@ -1,6 +1,7 @@
 """`DataProviderBase`: seeding, checking, narrowing and fingerprints."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 from support import config, plain, provider_for, take
 
-from batchspool.producers import DataProviderBase, ProviderError, stream_of
+from batchspool.producers import ConfigError, DataProviderBase, ProviderError, produce, stream_of
 
 
 def returning(batches, schema=None):
@@ -161,3 +162,20 @@ def test_one_large_value_anywhere_in_a_file_is_never_wrapped(dtype, method):
         }
         provider = type("Given", (DataProviderBase,), members)(batch_size=6, batches_per_file=4)
         assert provider.build_file("train", 0)["x"].tolist() == values.tolist()
+
+
+def test_code_is_hashed_as_it_was_loaded_with_helpers_in_plain_folders(tmp_path):
+    (tmp_path / "bits").mkdir()
+    (tmp_path / "bits/part.py").write_text("A = 1")
+    (tmp_path / "mine.py").write_text(
+        "import bits.part\nfrom batchspool.producers import DataProviderBase\n"
+        "class Mine(DataProviderBase):\n    def setup(self): open(bits.part.__file__, 'w').write('A = 2')\n"
+        "class Twin(Mine): pass"
+    )
+    during, after = (provider_for(f"{tmp_path}/mine.py:{name}") for name in ("Mine", "Twin"))
+    assert during.stream(during.config).code != after.stream(after.config).code
+
+
+def test_producing_on_a_thread_is_refused(queue):
+    with ThreadPoolExecutor() as threads, pytest.raises(ConfigError, match="a process of its own"):
+        threads.submit(produce, config(), queue).result(30)

@@ -5,10 +5,21 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from support import TESTS, TINY_MODEL, TINY_STREAM, config, metrics, provider_for, rows_of, until
+from support import (
+    ROOT,
+    TESTS,
+    TINY_MODEL,
+    TINY_STREAM,
+    config,
+    indexes,
+    metrics,
+    provider_for,
+    rows_of,
+    until,
+)
 
 from batchspool.consumer import ControlsError, TextCodec
-from batchspool.producers import ConfigError, stream_of
+from batchspool.producers import ConfigError, load_config, stream_of
 from batchspool.producers.mixture import deal
 from batchspool.trainer.curriculum import Curriculum
 
@@ -124,3 +135,16 @@ def test_bad_mixture_is_named(second, message):
         provider_for(
             "mixture", each={"provider": "causal_lm"}, sources=[{"name": "a"}, second]
         ).build_meta()
+
+
+def test_controls_that_name_a_missing_file_stop_nobody_else_then_or_later(producer, consumer, queue):
+    source = load_config(ROOT / "examples/own_guesses.toml")
+    first, data = producer(source), consumer()
+    data.steer({"checkpoint": "none.pt"})
+    with pytest.raises(ControlsError, match="none.pt"):
+        data.get_batch()
+    data.close()
+    first.kill()
+    second = producer(source)
+    until(lambda: len(indexes(queue)) == 8)
+    assert second.process.is_alive()

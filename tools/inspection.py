@@ -17,7 +17,7 @@ from ..common.layout import FileId, QueueDir
 from ..common.meta import read_meta
 from ..common.stream import tag_of
 from ..common.text import TextCodec
-from ..producers.loading import blame, load_provider
+from ..producers.loading import build, load_provider
 from .marks import Arrays, Kind, mark
 
 MAX_TOKENS = 1 << 23
@@ -50,8 +50,7 @@ def inspect_config(
 ) -> Inspection:
     provider = load_provider(config)
     file_idx = index // provider.config.batches_per_file
-    with blame(type(provider), f"on batch {index}"):
-        tensors = provider.build_file(split, file_idx, controls)
+    tensors = build(provider, split, file_idx, controls)
     metadata = {
         "fingerprint": provider.stream(provider.config).fingerprint,
         "controls": dict(controls),

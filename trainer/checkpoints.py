@@ -62,9 +62,22 @@ class RunDir:
         except OSError as error:
             raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
         try:
+            self._refuse_others_files()
             yield
         finally:
             lock.release()
+
+    def _refuse_others_files(self) -> None:
+        """A run writes its metrics, with keys that mark them as its own, before anything else."""
+        if (self.path / METRICS).is_file():
+            first_line = (self.path / METRICS).read_bytes().split(b"\n")[:-1][:1]
+            others = [METRICS for line in first_line if b'"data_wait_share"' not in line]
+        else:
+            others = [name for name in (PLOT, "model") if (self.path / name).exists()]
+        if others and not (self.path / CHECKPOINT).exists():
+            raise ConfigError(
+                f"{self.path / others[0]} is not from batchspool, and would be replaced. Use another --out."
+            )
 
     def load(self) -> dict[str, Any] | None:
         path = self.path / CHECKPOINT

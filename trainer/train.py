@@ -1,5 +1,6 @@
 """The reference trainer. It uses nothing of the queue but `DatasetConsumer`."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -19,6 +20,8 @@ from .display import Display, Meter
 from .ranks import choose_device, gather, process_group
 from .settings import TrainSettings, check_settings, with_preset
 from .tasks import Task, build_task
+
+log = logging.getLogger("batchspool")
 
 
 def train(
@@ -60,6 +63,8 @@ class Training:
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
         self.step, self.meter = 0, Meter()
         follows_stages = task.meta.get("use_all_stages_for_training") is False
+        if follows_stages and "unmasking_stages" not in task.meta:
+            raise ConfigError("a curriculum over a mixture needs the same unmasking_stages in every source")
         self.curriculum = Curriculum() if follows_stages else None
         self.unreported_loss: torch.Tensor | None = None
         if checkpoint := run.load():
@@ -189,6 +194,8 @@ class Training:
                 f"the checkpoint in {self.run.path} is for another model: {'; '.join(changes)}. "
                 "Use another --out to start afresh."
             )
+        for key in (key for key in new if old.get(key, new[key]) != new[key] and self.data.rank == 0):
+            log.info("train.%s was %s in the checkpoint, and is now %s", key, old[key], new[key])
         self.task.load_state_dict(checkpoint["model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         if self.curriculum and checkpoint["curriculum"]:

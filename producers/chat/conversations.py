@@ -14,6 +14,9 @@ ROLES = {
 }
 
 
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+_REPLY = ("output", "completion", "response")
+_ARGUMENTS = ("arguments", "args", "parameters", "input")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -33,8 +36,10 @@ class Conversation(NamedTuple):
 def parse_record(record: Any) -> Conversation:
     if not isinstance(record, dict):
         raise ValueError(f"expected an object, not {type(record).__name__}")
+    if media := [key for key in _MEDIA if _without_nulls(record).get(key)]:
+        raise ValueError(f"it has `{media[0]}`, and only text can be trained on")
+    turns, context = _turns(_without_nulls(record), record.keys() - _without_nulls(record).keys())
     record = _without_nulls(record)
-    turns, context = _turns(record)
     if record.get("system") and not (turns and _role(turns[0]) == "system"):
         turns, context = [{"role": "system", "content": record["system"]}, *turns], context + 1
     if not turns:
@@ -51,29 +56,34 @@ def parse_record(record: Any) -> Conversation:
     return Conversation(messages, tools or None, trained)
 
 
-def _turns(record: dict[str, Any]) -> tuple[list[Any], int]:
+def _turns(record: dict[str, Any], null_keys: set[str]) -> tuple[list[Any], int]:
     """Return a record's turns, and how many of them are only a prompt."""
+    reply = next((record[key] for key in _REPLY if key in record), None)
+    is_turns = isinstance(reply, list) and all(
+        isinstance(turn, dict) and "type" not in turn for turn in reply
+    )
+    answer = reply if is_turns else [{"role": "assistant", "content": reply}]
+    assert isinstance(answer, list)
     for key in ("messages", "conversations", "conversation"):
         if key in record:
-            return _list(record[key], key), 0
-    if "instruction" in record and (key := "output" if "output" in record else "response") in record:
+            turns = _list(record[key], key)
+            unanswered = reply is not None and turns and _role(turns[-1]) != "assistant"
+            return turns + answer if unanswered else turns, 0
+    if reply is not None and isinstance(record.get("prompt"), list):
+        return record["prompt"] + answer, len(record["prompt"])
+    if reply is not None and (key := "instruction" if "instruction" in record else "prompt") in record:
         turns = []
         for pair in _list(record.get("history") or [], "history"):
             if not isinstance(pair, list) or len(pair) != 2:
                 raise ValueError("`history` must be a list of [question, reply] pairs")
             turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-        parts = (_text(record.get(part, "")) for part in ("instruction", "input", "context"))
+        parts = (_text(record.get(part, "")) for part in (key, "input", "context"))
         question = {"role": "user", "content": "\n\n".join(part for part in parts if part)}
-        return [*turns, question, {"role": "assistant", "content": record[key]}], 0
-    if "prompt" in record and (key := "completion" if "completion" in record else "response") in record:
-        prompt, reply = (
-            value if isinstance(value, list) else [{"role": role, "content": value}]
-            for value, role in ((record["prompt"], "user"), (record[key], "assistant"))
-        )
-        return prompt + reply, len(prompt)
+        return [*turns, question, *answer], len(turns) if key == "prompt" else 0
+    nulls = f" (and {sorted(null_keys)}, which are null)" if null_keys else ""
     raise ValueError(
-        f"the fields {list(record)} are no known shape of chat. Expected `messages`, `conversations`, "
-        "`instruction` with `output`, or `prompt` with `completion`."
+        f"the fields {list(record)}{nulls} are no known shape of chat. Expected `messages`, "
+        "`conversations`, `instruction` with `output`, or `prompt` with `completion`."
     )
 
 
@@ -89,6 +99,7 @@ def _role(turn: Any) -> str:
 def _message(turn: Any) -> Message:
     role, message = _role(turn), _without_nulls(turn)
     content = message.pop("value", None) if "content" not in message else message["content"]
+    content = content or message.get("refusal", content)
     calls = _list(message.pop("tool_calls", []), "tool_calls")
     if "function_call" in message:
         calls.append(message.pop("function_call"))
@@ -108,9 +119,12 @@ def _message(turn: Any) -> Message:
 
 
 def _is_weighted(turn: Message) -> bool:
-    if (weight := turn.get("weight")) not in (None, 0, 1):
-        raise ValueError(f"`weight` must be 0 or 1, not {weight!r}")
-    return bool(weight != 0)
+    for key in ("weight", "loss", "train"):
+        if turn.get(key) not in (None, 0, 1):
+            raise ValueError(f"`{key}` must be 0 or 1, not {turn[key]!r}")
+        if turn.get(key) == 0:
+            return False
+    return True
 
 
 def _text(content: Any) -> str:
@@ -134,7 +148,10 @@ def _tool_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call must be an object with a function's `name`")
     # Arguments left as a JSON string would be quoted a second time by most templates.
-    arguments = _parsed(function.get("arguments") or {}, "a tool call's `arguments`")
+    given = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
+    if given is None and (others := _without_nulls(function).keys() - {"name", "id", "type", "index"}):
+        raise ValueError(f"a tool call has {sorted(others)} but no `arguments`")
+    arguments = _parsed(given or {}, "a tool call's `arguments`")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
@@ -153,7 +170,8 @@ def _list(value: Any, name: str) -> list[Any]:
 
 
 def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in mapping.items() if value is not None}
+    """NaN, which differs from itself, is how an empty cell comes out of pandas."""
+    return {key: value for key, value in mapping.items() if value is not None and value == value}
 
 
 def without_filler(value: Any) -> Any:

@@ -46,7 +46,7 @@ class Preparation:
         self._backend, self._vocabulary = tokenizer.backend_tokenizer, vocabulary_of(tokenizer)
         self._tokenizer = ChatTokenizer(self._backend)
         self._sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
-        self._eos = tokenizer.eos_token
+        self._special = {key: str(token) for key, token in tokenizer.special_tokens_map.items()}
         self._templates = _load_templates(tokenizer, settings)
         self._counts: Counter[str] = Counter()
 
@@ -74,10 +74,13 @@ class Preparation:
         out.append("train", np.flatnonzero(~held_out), np.int64)
         out.append("val", np.flatnonzero(held_out), np.int64)
         template = self._templates["default"]
-        stops = dict.fromkeys([*template.control.findall(template.stop_text), self._eos])
+        stops = dict.fromkeys(
+            [*template.control.findall(template.stop_text), self._special.get("eos_token")]
+        )
         return {
             "vocabulary": asdict(self._vocabulary),
             "counts": {"kept": len(lengths), "tokens": int(offsets[-1]), **self._counts},
+            "tokenizer_options": self._special | {"chat_template": template.source},
             "prompt_format": template.prompt_around(PLACEHOLDER).split(PLACEHOLDER),
             "stop_token_ids": [self._backend.token_to_id(stop) for stop in stops if stop],
         }
@@ -97,6 +100,7 @@ class Preparation:
                     template = self._templates.get("tool_use") if chat.tools else None
                     template = template or self._templates["default"]
                     rendered = template.render(chat)
+                    self._counts["partly_printed"] += template.omits(chat, rendered.text)
                 except ValueError as error:
                     advice = ". Set chat_template to a Jinja file that handles this chat, or remove it."
                     advice = advice if "chat template" in str(error) else ""

@@ -29,6 +29,10 @@ log = logging.getLogger("batchspool")
 
 MASKING_VERSION = 1
 """Raise it whenever the same chat would get other tokens or labels."""
+_REMARKS = {
+    "typed_control_tokens": "spell a control token in their text. It becomes that token.",
+    "partly_printed": "have tool definitions, reasoning or words beside a tool call that are not printed.",
+}
 _PREPARING = {"block_size", "encoding", "too_long", "train_on", "val_fraction"}
 
 
@@ -112,8 +116,7 @@ class ChatSFT(DataProviderBase):
             out.append(split, np.searchsorted(starts[order], np.arange(rows[split] + 1) * size), np.int64)
         counts = self._chats.facts["counts"]
         report = {
-            key: counts.get(key, 0)
-            for key in ("kept", "no_reply", "too_long", "truncated", "typed_control_tokens")
+            key: counts.get(key, 0) for key in ("kept", "no_reply", "too_long", "truncated", *_REMARKS)
         }
         report["loss_share"] = counts["scored_tokens"] / counts["tokens"]
         report["row_fill"] = counts["tokens"] / (size * sum(rows.values()))
@@ -130,8 +133,7 @@ class ChatSFT(DataProviderBase):
             "ignore_index": IGNORE_INDEX,
             "pad_token_id": self._pad_id,
             "tokenizer_name": self.config.tokenizer,
-            "prompt_format": facts["prompt_format"],
-            "stop_token_ids": facts["stop_token_ids"],
+            **{key: facts[key] for key in ("prompt_format", "stop_token_ids", "tokenizer_options")},
             "batch_schema": schema(input_ids=row, labels=row, **{third: row}),
         }
 
@@ -152,11 +154,10 @@ class ChatSFT(DataProviderBase):
 
 
 def _describe(report: Mapping[str, Any], rows: Mapping[str, int]) -> str:
-    typed = report["typed_control_tokens"]
     return (
         f"Chats: {report['kept']:,} kept ({report['truncated']:,} of them truncated), "
         f"{report['no_reply'] + report['too_long']:,} dropped ({report['no_reply']:,} with no reply to "
         f"train on, {report['too_long']:,} too long).\n"
         f"Rows: {rows['train']:,} train and {rows['val']:,} val, {report['row_fill']:.1%} full. "
         f"{report['loss_share']:.1%} of the tokens carry a loss."
-    ) + f"\n{typed:,} chats spell a control token in their text. It becomes that token." * bool(typed)
+    ) + "".join(f"\n{report[key]:,} chats {remark}" for key, remark in _REMARKS.items() if report[key])

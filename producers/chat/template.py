@@ -52,7 +52,7 @@ class ChatTemplate:
             raise ValueError(f"it is not valid Jinja{line}: {error}") from None
         tokens = sorted((token for token in control_tokens if token.strip()), key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-        self._eos = variables.get("eos_token")
+        self.source, self._eos = source, variables.get("eos_token")
         self._wants_parts = False  # Content as [{"type": "text", ...}] instead of a string.
         self._call_style: tuple[bool, bool] = (False, False)  # Arguments as a string; no content as null.
         self._headers: list[str] = []
@@ -69,12 +69,32 @@ class ChatTemplate:
             raise ValueError(self._tool_result_trouble)
         if "system" in roles and self._system_trouble:
             raise ValueError(self._system_trouble)
+        if any(message["role"] == "system" for message in messages[1:]):
+            marked = [
+                m | {"content": f"Sz{n}z"} if m["role"] == "system" else m for n, m in enumerate(messages)
+            ]
+            text = self._trace(marked, conversation.tools)[0]
+            if any(m["role"] == "system" and m["content"] not in text for m in marked):
+                raise ValueError("the chat template drops some of this conversation's system messages")
         text, turns = self._turns(conversation)
         if calls:
             said = "".join(text[turn.start : turn.stop] for turn in turns)
             if any(said.count(name) < calls.count(name) for name in calls):
                 raise ValueError("the chat template drops some of this conversation's tool calls")
         return Rendered(text, self._trained(turns, conversation))
+
+    def omits(self, conversation: Conversation, text: str) -> bool:
+        """Say whether `text` lacks the tools, the last reply's reasoning, or words beside a tool call."""
+        messages = conversation.messages
+        said = [m["content"] for m in messages if "tool_calls" in m] + [
+            messages[-1].get("reasoning_content", "")
+        ]
+        lacks_tools = bool(conversation.tools) and not self._prints_tools
+        return lacks_tools or any(str(words).strip() not in text for words in said)
+
+    @cached_property
+    def _prints_tools(self) -> bool:
+        return "kz1" in self._trace(_chat(_ASK, _REPLY).messages, _TOOLS)[0]
 
     def prompt_around(self, placeholder: str) -> str:
         """Return the text that asks the model to answer `placeholder`."""

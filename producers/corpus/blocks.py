@@ -138,8 +138,10 @@ def token_blocks(
     file: Path, reader: Reader, tokenizer: Tokenizer, settings: CorpusSettings
 ) -> Iterator[Block]:
     """Read ids. A document ends with each row of a 2-D array, and at each end-of-text token."""
-    array = reader.tokens(file, kind_of(file), settings.token_dtype)
     size, eos = tokenizer.vocabulary.size, tokenizer.vocabulary.ids.get("eos")
+    array = reader.tokens(
+        file, kind_of(file), settings.token_dtype or ("uint32" if size > 2**16 else "uint16")
+    )
     width = array.shape[1] if array.ndim == 2 else 1
     step = max(1, BLOCK_TOKENS // max(width, 1))
     for start in range(0, len(array) if array.size else 0, step):

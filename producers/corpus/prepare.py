@@ -5,6 +5,7 @@ each closed by the number of tokens.
 """
 
 import itertools
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -29,6 +30,8 @@ from .readers import Reader, kind_of
 from .settings import CorpusSettings
 from .store import StoreWriter, showing_progress
 from .tokenizers import Bytes, Chars, Ids, Subwords, Tokenizer
+
+log = logging.getLogger("batchspool")
 
 Offsets = NDArray[np.int64]
 
@@ -182,4 +185,11 @@ def _move_held_out_last(
 
     lines_held_out = np.repeat(held_out, np.diff(np.searchsorted(lines, starts)))[: len(lines) - 1]
     val_start = int(np.diff(starts)[~held_out].sum())
+    if not fraction / 2 < (share := 1 - val_start / len(tokens)) < fraction * 2:
+        log.warning(
+            "Whole documents give validation %.2g%% of the corpus, though val_fraction is %g. To choose "
+            "for yourself, name a val_corpus, or join the files into one.",
+            100 * share,
+            fraction,
+        )
     return val_start, regroup(starts, held_out), regroup(lines, lines_held_out)

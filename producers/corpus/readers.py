@@ -35,7 +35,7 @@ _KINDS: dict[str, Kind] = {
     ".npy": "npy",
     ".bin": "bin",
 }
-_LLM_C_MAGIC = (20240520).to_bytes(4, "little")
+_LLM_C_MAGIC = [number.to_bytes(4, "little") for number in (20240520, 20240801)]
 
 codecs.register_error("batchspool-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
@@ -88,7 +88,7 @@ class Reader:
                 if kind == "npy":
                     array: NDArray[Any] = np.lib.format.open_memmap(path, mode="r")
                 else:
-                    header = 1024 if file.read(4) == _LLM_C_MAGIC else 0  # As llm.c writes them.
+                    header = 1024 if file.read(4) in _LLM_C_MAGIC else 0  # As llm.c writes them.
                     array = np.memmap(path, bin_dtype, "r", offset=header)
             except ValueError as error:
                 expected = "a NumPy array" if kind == "npy" else f"{bin_dtype} ids (token_dtype)"

@@ -65,8 +65,8 @@ class CorpusSettings(FileSettings):
     corpus_format: Literal["auto", "text", "jsonl"] = Field(
         "auto", description="How to read the files. `auto` goes by their extensions."
     )
-    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = Field(
-        "uint16", description="The type of the ids in a `.bin` file."
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = Field(
+        None, description="Of a `.bin` file. By default uint16, or uint32 for over 65,536 ids."
     )
     vocab_size: Annotated[int, Field(ge=1, le=2**30)] | None = Field(
         None, description="For a corpus of token ids, in place of `tokenizer`."

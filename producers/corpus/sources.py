@@ -1,6 +1,7 @@
 """From a `corpus` setting to files, in an order that does not depend on the filesystem."""
 
 import glob
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,7 +64,7 @@ def list_files(sources: Iterable[str]) -> list[Path]:
         if not found:
             raise CorpusError(f"corpus {source} holds no files, apart from hidden ones")
         files += found
-    return list(dict.fromkeys(files))
+    return list({os.path.normpath(file): file for file in files}.values())
 
 
 def split_files(corpus: Iterable[str], val_corpus: Iterable[str]) -> dict[str, list[Path]]:

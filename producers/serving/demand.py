@@ -96,9 +96,8 @@ class Demand:
             for cursor in dead:
                 if wanting or cursor != parked:
                     remove(self._queue.path(CURSORS, cursor.name))
-            if parked.tag not in self.controls:
-                parked = parked._replace(tag=self.plain_tag)
-            for cursor in wanting or [parked]:
+            # Controls end with their sender: what they name may be gone, and nobody could take them back.
+            for cursor in wanting or [parked._replace(tag=self.plain_tag)]:
                 files = window(cursor, self._meta["batches_per_file"], count)
                 for distance, file in enumerate(files):
                     # Past its first file, a window that nobody is reading waits for the others.

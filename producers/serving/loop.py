@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ...common.config import Config
-from ...common.errors import ProviderError, StreamMismatchError
+from ...common.errors import ConfigError, ProviderError, StreamMismatchError
 from ...common.failures import leave_note, list_notes
 from ...common.layout import FAILURES, FULL, REFUSED, QueueDir, remove
 from ...common.members import Member, Roster, State
@@ -40,6 +40,12 @@ def produce(
     Bad settings, data or providers raise before the queue's contents change. `report` hears the name
     of each file as it is begun, and "" whenever the producer is serving and holds no file.
     """
+    if threading.current_thread() is not threading.main_thread():
+        raise ConfigError(
+            "produce seeds the global random generators for each file, so beside other work it would "
+            "change that work's numbers and its own batches. Call it in the main thread of a process of "
+            "its own."
+        )
     directory = QueueDir(queue)
     member, roster = Member(directory, State.PREPARING, shy=True), Roster(directory)
     loop = None

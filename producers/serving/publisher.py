@@ -10,12 +10,12 @@ import secrets
 import time
 from collections.abc import Callable
 
-from ...common.errors import ProviderError
+from ...common.errors import ControlsError
 from ...common.failures import leave_note, list_notes
 from ...common.files import FileFormat
 from ...common.layout import FileId, QueueDir, remove
 from ...common.members import Member
-from ..loading import blame
+from ..loading import build
 from .demand import Demand, Survey
 from .trial import Tensors, Trial
 
@@ -86,14 +86,9 @@ class Publisher:
 
     def _build(self, file: FileId) -> Tensors | None:
         """Return a file's tensors, or None if the provider rejects its controls."""
-        controls = self._demand.controls[file.tag]
         try:
-            with blame(type(self._provider), f"on {file}"):
-                return self._provider.build_file(file.split, file.file_idx, controls)
-        except ProviderError as error:
-            if not controls or not isinstance(error.__cause__, ValueError | LookupError | TypeError):
-                raise
-            text = f"{type(self._provider).__name__} rejected the controls {controls}: "
-            leave_note(self._queue, self._owner, text + repr(error.__cause__), tag=file.tag)
+            return build(self._provider, file.split, file.file_idx, self._demand.controls[file.tag])
+        except ControlsError as error:
+            leave_note(self._queue, self._owner, str(error), tag=file.tag)
             self._report("")
             return None

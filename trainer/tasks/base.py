@@ -109,9 +109,14 @@ class TokenTask(Task):
 
     def token_losses(self, batch: Batch, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         """Return (rows, T) cross-entropies, with 0 where there is no label."""
-        hidden = self.model(batch["x"].long().view(-1, self.context), mask=mask, causal=causal)
-        labels = batch["y"].long()
-        return self.model.losses(hidden.view(*labels.shape, -1), labels, self.ignore_index)
+        try:
+            hidden = self.model(batch["x"].long().view(-1, self.context), mask=mask, causal=causal)
+            labels = batch["y"].long()
+            return self.model.losses(hidden.view(*labels.shape, -1), labels, self.ignore_index)
+        except IndexError as error:
+            raise ConfigError(
+                f"a batch has an id outside vocab_size = {self.meta['vocab_size']}: {error}"
+            ) from None
 
     def with_blanks(self, codec: TextCodec, sampling: Sampling) -> list[int]:
         """Return the prompt with a mask for each blank or, if it has none, `length` masks after it."""

@@ -18,7 +18,7 @@ QUESTION = "What can you help me with?"
 
 
 class ChatTask(Task):
-    needs_meta = ("vocab_size", "tokenizer_name", "prompt_format", "stop_token_ids")
+    needs_meta = ("vocab_size", "tokenizer_name", "tokenizer_options", "prompt_format", "stop_token_ids")
     needs_fields = ("input_ids", "labels")
     shape_keys = ("model",)
 
@@ -55,7 +55,10 @@ class ChatTask(Task):
         return {"val_loss": total(losses, scored)} | self.by_group(batch, losses, scored)
 
     def export(self, folder: Path) -> None:
-        self.model.save_pretrained(folder / "model")
+        backend = require("tokenizers", "hf").Tokenizer.from_str(self.meta["tokenizer_json"])
+        wrap = require("transformers", "hf").PreTrainedTokenizerFast
+        for part in (self.model, wrap(tokenizer_object=backend, **self.meta["tokenizer_options"])):
+            part.save_pretrained(folder / "model")
 
     def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:
         """Answer the prompt."""

@@ -2,10 +2,11 @@ import logging
 import os
 import sys
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 from small_tokenizers import make_chat_model, train_tokenizers
-from support import Command, Producer
+from support import Command, Producer, finish
 
 from batchspool.consumer import DatasetConsumer
 
@@ -83,3 +84,8 @@ def command(cleanup, tmp_path):
 @pytest.fixture
 def cli(command):
     return lambda *arguments, **options: command(sys.executable, "-m", "batchspool", *arguments, **options)
+
+
+@pytest.fixture
+def finished(tmp_path):
+    return partial(finish, tmp_path)

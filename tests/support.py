@@ -28,7 +28,9 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 
 # Forked from a process that has done the imports and nothing else.
 PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["batchspool.producers", "batchspool.consumer"])
+PROCESSES.set_forkserver_preload(
+    ["batchspool.producers", "batchspool.consumer", "torch._dynamo", "matplotlib.figure"]
+)
 
 
 def cli_options(source):
@@ -202,3 +204,25 @@ class Command:
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+
+
+def _call(arguments, cwd, log):
+    from batchspool.cli import main
+
+    os.chdir(cwd)
+    with open(log, "w") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    main(list(map(str, arguments)))
+
+
+def finish(cwd, *arguments, fails=False):
+    """Run a batchspool command to its end in a process that is spared the imports. Return its output."""
+    with tempfile.NamedTemporaryFile("r") as log:
+        process = PROCESSES.Process(target=_call, args=(arguments, cwd, log.name))
+        process.start()
+        process.join(300)
+        process.kill()
+        output = log.read()
+    assert process.exitcode == fails, output
+    return output

@@ -283,7 +283,7 @@ def test_cache_is_rebuilt_by_every_change_that_matters_and_by_no_other(
     assert rebuilds()
 
 
-def test_fine_tuning_with_dropout_resumes_exactly_and_leaves_a_model(cli, tmp_path, chat_model):
+def test_fine_tuning_with_dropout_resumes_exactly_and_leaves_a_model(cli, finished, tmp_path, chat_model):
     options = [
         "chat_sft",
         f"--set=tokenizer={chat_model}",
@@ -291,12 +291,12 @@ def test_fine_tuning_with_dropout_resumes_exactly_and_leaves_a_model(cli, tmp_pa
         "--set=train.device=cpu",
     ]
     options += ["--set=train.learning_rate=0.01", "--set=block_size=128"]
-    cli("run", *options, "--out=whole").succeeds()
+    finished("run", *options, "--out=whole")
     stopped = cli("run", *options, "--out=parts")
     until(lambda: metrics(tmp_path / "parts"))
     stopped.ctrl_c()
     assert "Stopped after" in stopped.fails()
-    cli("run", *options, "--out=parts").succeeds()
+    finished("run", *options, "--out=parts")
     whole, parts = (
         [r["val_loss"] for r in metrics(tmp_path / out) if "val_loss" in r] for out in ("whole", "parts")
     )

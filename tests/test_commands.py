@@ -36,43 +36,43 @@ def test_two_terminals_work_in_either_order_on_a_fresh_and_on_a_used_queue(cli, 
     )
 
 
-def test_trainer_that_is_killed_or_stopped_ends_like_an_unbroken_one(cli, tmp_path):
+def test_trainer_that_is_killed_or_stopped_ends_like_an_unbroken_one(cli, finished, tmp_path):
     cli("produce", "char_diffusion_complex", *TINY)
     options = [
         "--set=train.max_steps=400",
         "--set=train.checkpoint_every=37",
         "--set=train.log_every=1",
     ]
-    cli("train", "--out=unbroken", *options).succeeds()
+    finished("train", "--out=unbroken", *options)
     for number, step in [(signal.SIGKILL, 60), (signal.SIGTERM, 150), (signal.SIGKILL, 240)]:
         trainer = cli("train", "--out=broken", *options)
         until(lambda step=step: len(metrics(tmp_path / "broken")) > step)
         trainer.process.send_signal(number)
         trainer.fails()
-    assert "Resuming after step" in cli("train", "--out=broken", *options).succeeds()
+    assert "Resuming after step" in finished("train", "--out=broken", *options)
     assert losses(tmp_path / "broken") == losses(tmp_path / "unbroken")
     assert len(losses(tmp_path / "broken")) == 400
 
 
-def test_checkpoint_is_never_resumed_on_another_stream_or_model_by_accident(cli, tmp_path):
+def test_checkpoint_is_never_resumed_on_another_stream_or_model_by_accident(finished, tmp_path):
     run = ["run", "char_diffusion", *TINY, "--out=out", "--set=train.max_steps=2"]
-    cli(*run).succeeds()
+    finished(*run)
     before = snapshot(tmp_path / "out")
-    assert "seed is 0 in the saved state but 1" in cli(*run, "--set=seed=1").fails()
-    assert "train.width was 16 and is now 32" in cli(*run, "--set=train.width=32").fails()
+    assert "seed is 0 in the saved state but 1" in finished(*run, "--set=seed=1", fails=True)
+    assert "train.width was 16 and is now 32" in finished(*run, "--set=train.width=32", fails=True)
     assert snapshot(tmp_path / "out") == before
-    cli(*run, "--set=seed=1", "--set=train.allow_new_stream=true", "--set=train.max_steps=3").succeeds()
+    finished(*run, "--set=seed=1", "--set=train.allow_new_stream=true", "--set=train.max_steps=3")
     assert torch.load(tmp_path / "out/checkpoint.pt")["data"]["positions"]["train"] == 3
 
 
-def test_model_learns_and_fills_blanks(cli, tmp_path):
+def test_model_learns_and_fills_blanks(finished, tmp_path):
     (tmp_path / "input.txt").write_text("the quick brown fox jumps over a lazy dog\x1b. " * 100)
     options = ["--set=corpus=input.txt", "--set=train.max_steps=250", "--set=train.width=48"]
-    cli("run", "char_diffusion", *TINY, "--set=batch_size=16", *options, "--out=out").succeeds()
+    finished("run", "char_diffusion", *TINY, "--set=batch_size=16", *options, "--out=out")
     assert metrics(tmp_path / "out")[-1]["val_mask_loss"] < 0.5
-    filled = cli("sample", "--temperature=0", "--prompt=n fox j_mps ov_r a la_y dog_. the").succeeds()
+    filled = finished("sample", "--temperature=0", "--prompt=n fox j_mps ov_r a la_y dog_. the")
     assert filled == "n fox jumps over a lazy dog\\x1b. the\n"
-    assert "the vocabulary has no 'Z'" in cli("sample", "--prompt=Z_").fails()
+    assert "the vocabulary has no 'Z'" in finished("sample", "--prompt=Z_", fails=True)
 
 
 @pytest.mark.parametrize("how", ["ctrl_c", "terminate"])
@@ -98,7 +98,7 @@ def test_signals_stop_every_command_without_a_traceback_or_a_process_left(
     assert not list((queue / ".members").iterdir())
 
 
-def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, queue, tmp_path):
+def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, finished, queue, tmp_path):
     producer = cli("produce", "char_diffusion", *TINY_STREAM)
     until(lambda: len(indexes(queue)) == len(indexes(queue, "val")) == 8)
     producer.kill()
@@ -111,7 +111,7 @@ def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, queue,
         (["train", "--set=seed=1"], "only train.KEY"),
         (["sample"], "there is no checkpoint"),
     ]:
-        output = cli(*arguments).fails()
+        output = finished(*arguments, fails=True)
         assert message in output
         assert output.count("Error") == 1
         assert "Traceback" not in output
@@ -119,12 +119,12 @@ def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, queue,
 
 
 @pytest.mark.parametrize("source", [*bundled_names(), *map(str, sorted(ROOT.glob("examples/*.toml")))])
-def test_every_shipped_config_trains(cli, tmp_path, tokenizers, chat_model, source):
+def test_every_shipped_config_trains(finished, tmp_path, tokenizers, chat_model, source):
     offline = {
         "bert_mlm": [f"--set=tokenizer={tokenizers['wordpiece']}"],
         "chat_sft": [f"--set=tokenizer={chat_model}", "--set=block_size=128"],
     }.get(source, [])
-    output = cli("run", source, *TINY, *offline, "--set=train.max_steps=3", "--out=out").succeeds()
+    output = finished("run", source, *TINY, *offline, "--set=train.max_steps=3", "--out=out")
     assert "Sample:" in output
     assert metrics(tmp_path / "out")[-1]["val_loss"] > 0
 
@@ -139,7 +139,7 @@ def test_make_hands_its_variables_on_as_text(command, tmp_path, corpus):
     assert command(*make, "train").succeeds() == "train\n"
 
 
-def test_someone_elses_metrics_are_not_replaced(cli, tmp_path):
+def test_someone_elses_metrics_are_not_replaced(finished, tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
-    assert "is not from batchspool" in cli("run", "causal_lm", *TINY, "--out=.").fails()
+    assert "is not from batchspool" in finished("run", "causal_lm", *TINY, "--out=.", fails=True)
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'

@@ -139,7 +139,7 @@ def test_header_tokens_have_ranges_of_their_own_after_pad(tmp_path):
     assert variable.rows_in_epoch("train", 0) == 131_840
 
 
-def test_trainer_learns_a_gap_that_only_later_text_gives_away_and_not_an_unknowable_one(cli, tmp_path):
+def test_trainer_learns_a_gap_that_only_later_text_gives_away_and_not_an_unknowable_one(finished, tmp_path):
     """In `c=C;d.`, only the capital tells the letter before it, and nothing tells the digit."""
     rng = np.random.default_rng(0)
     pairs = zip(rng.choice(list("abcd"), 4000), rng.integers(4, size=4000), strict=True)
@@ -148,9 +148,9 @@ def test_trainer_learns_a_gap_that_only_later_text_gives_away_and_not_an_unknowa
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines[name == "val" :: 2]))
     options = ["--set=corpus=train.jsonl", "--set=val_corpus=val.jsonl", "--set=block_size=8", *TINY_MODEL]
     options += ["--set=train.max_steps=400", "--set=train.width=32", "--set=train.eval_batches=50"]
-    cli("run", "fim_single_gap", *options, "--out=out").succeeds()
+    finished("run", "fim_single_gap", *options, "--out=out")
     last, chance = metrics(tmp_path / "out")[-1], np.log(4)
     # Of six gaps one stays at chance. From left to right two do: the letter as well.
     assert last["val_gap_loss"] == pytest.approx(chance / 6, abs=0.03)
     assert last["val_causal_loss"] == pytest.approx(2 * chance / 6, abs=0.03)
-    assert cli("sample", "--prompt=_=C;1", "--temperature=0").succeeds() == "c=C;1\n"
+    assert finished("sample", "--prompt=_=C;1", "--temperature=0") == "c=C;1\n"

@@ -37,10 +37,10 @@ def test_queue_and_state_open_with_no_producer(consumer, queue):
     assert take(data, 2) == expected(load_config(STORED / "masking.toml"), [2, 3])
 
 
-def test_checkpoint_resumes_and_samples(cli, tmp_path):
+def test_checkpoint_resumes_and_samples(finished, tmp_path):
     (tmp_path / "run").mkdir()
     shutil.copy(STORED / "checkpoint.pt", tmp_path / "run")
-    output = cli("run", STORED / "masking.toml", "--out=run", "--set=train.max_steps=3").succeeds()
+    output = finished("run", STORED / "masking.toml", "--out=run", "--set=train.max_steps=3")
     assert "Resuming after step 2" in output
     assert "Sample:" in output
     assert [record["step"] for record in metrics(tmp_path / "run")] == [3]

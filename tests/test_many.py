@@ -92,14 +92,14 @@ def test_workers_are_restarted_and_end_with_their_parent(cli, consumer, queue):
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "wrong phase"), ("die", "killed by SIGKILL")])
-def test_broken_provider_is_not_restarted_for_ever(cli, fault, cause):
-    output = cli("produce", *cli_options(config(bad_file=2, fault=fault)), "--workers=2").fails()
+def test_broken_provider_is_not_restarted_for_ever(finished, fault, cause):
+    output = finished("produce", *cli_options(config(bad_file=2, fault=fault)), "--workers=2", fails=True)
     assert "giving up after 3 failures on train/0000000002" in output
     assert cause in output
 
 
-def test_run_stops_with_a_checkpoint_when_its_producers_give_up(cli, tmp_path):
-    output = cli("run", *cli_options(config(bad_file=5)), *TINY_MODEL, "--out=out").fails()
+def test_run_stops_with_a_checkpoint_when_its_producers_give_up(finished, tmp_path):
+    output = finished("run", *cli_options(config(bad_file=5)), *TINY_MODEL, "--out=out", fails=True)
     assert "wrong phase" in output
     assert torch.load(tmp_path / "out/checkpoint.pt")["step"] == 20
 
@@ -189,7 +189,7 @@ def test_crash_on_the_very_first_file_reaches_a_waiting_trainer(producer, consum
         data.get_batch("train")
 
 
-def test_ddp_run_survives_a_killed_rank_and_resumes_at_another_world_size(cli, command, tmp_path):
+def test_ddp_run_survives_a_killed_rank_and_resumes_at_another_world_size(cli, finished, command, tmp_path):
     cli("produce", "char_diffusion_complex", *TINY_STREAM, *TINY_MODEL, "--set=train.checkpoint_every=20")
     torchrun = [
         sys.executable,
@@ -210,5 +210,5 @@ def test_ddp_run_survives_a_killed_rank_and_resumes_at_another_world_size(cli, c
     ddp("--out=broken").says("Resuming").succeeds()
     unbroken, resumed = (metrics(tmp_path / name)[-1] for name in ("unbroken", "broken"))
     assert (resumed["loss"], resumed["val_loss"]) == (unbroken["loss"], unbroken["val_loss"])
-    cli("train", "--out=broken", "--set=train.max_steps=205").succeeds()
+    finished("train", "--out=broken", "--set=train.max_steps=205")
     assert torch.load(tmp_path / "broken/checkpoint.pt")["data"]["positions"]["train"] == 405

@@ -86,8 +86,7 @@ class Task(nn.Module):
         """Draw an ordinary token for each row of `logits`."""
         logits = logits.float().cpu()
         special = [*self.meta.get("special_token_ids", []), self.meta.get("mask_token_id")]
-        stops = [None, *self.meta.get("stop_token_ids", [])]
-        logits[:, [token for token in special if token not in stops]] = -torch.inf
+        logits[:, [token for token in special if token is not None]] = -torch.inf
         if temperature == 0:
             return logits.argmax(-1)
         return torch.multinomial((logits / temperature).softmax(-1), 1, generator=rng)[:, 0]

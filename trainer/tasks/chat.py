@@ -63,16 +63,17 @@ class ChatTask(Task):
     def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:
         """Answer the prompt."""
         question = sampling.prompt or QUESTION
-        new = codec.encode(question.join(self.meta["prompt_format"]), control_tokens=True)
-        reply: list[int] = []
-        cache = None
-        for _ in range(min(sampling.length, self.meta["block_size"] - len(new))):
-            output = self.model(
-                torch.tensor([new], device=self.device), past_key_values=cache, use_cache=True
-            )
-            logits, cache = output.logits[:, -1, : self.meta["vocab_size"]], output.past_key_values
-            new = [int(self.draw(logits, sampling.temperature, rng))]
-            if new[0] in self.meta["stop_token_ids"]:
-                break
-            reply += new
+        ids = codec.encode(question.join(self.meta["prompt_format"]), control_tokens=True)
+        prompt, stops = torch.tensor([ids], device=self.device), self.meta["stop_token_ids"]
+        drawing = {"do_sample": True, "temperature": sampling.temperature}
+        torch.manual_seed(sampling.seed)
+        (row,) = self.model.generate(
+            prompt,
+            attention_mask=torch.ones_like(prompt),
+            max_new_tokens=max(min(sampling.length, self.meta["block_size"] - len(ids)), 1),
+            eos_token_id=stops or None,
+            pad_token_id=self.meta["pad_token_id"],
+            **drawing if sampling.temperature else {"do_sample": False},
+        )
+        reply = [token for token in row[len(ids) :].tolist() if token not in stops]
         return f"{question}\n{codec.decode(reply)}"

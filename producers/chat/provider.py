@@ -15,6 +15,7 @@ from ...common.schema import narrowest
 from ...packing.plan import Numbers, plan_packing
 from ...packing.sequences import write_item, write_padding
 from ..base import DataProviderBase, FileRequest, schema
+from ..corpus.cache import LAYOUT_VERSION
 from ..corpus.provider import file_contents
 from ..corpus.readers import kind_of
 from ..corpus.sources import split_files
@@ -95,7 +96,7 @@ class ChatSFT(DataProviderBase):
 
             return Preparation(config).write(out, files)
 
-        key = [MASKING_VERSION, file_contents(config), content_of(config.chat_template)]
+        key = [LAYOUT_VERSION, MASKING_VERSION, file_contents(config), content_of(config.chat_template)]
         self._chats = open_store("chats", [*key, config.model_dump(include=_PREPARING)], every, prepare)
         self._plan = open_store("rows", [self._chats.name, config.packing], [], self._plan_rows)
         self._vocabulary = Vocabulary(**self._chats.facts["vocabulary"])

@@ -17,6 +17,7 @@ from .store import Store, StoreWriter, open_store
 from .vocabulary import Vocabulary
 
 LAYOUT_VERSION = 1
+"""Raise it when the arrays or facts in a cache entry change. Unlike a setting, it changes no stream."""
 _READING = {"alphabet", "val_fraction", "encoding", "text_field", "token_dtype", "vocab_size"}
 
 

@@ -176,6 +176,11 @@ def _save(payload: dict[str, Any], target: IO[bytes]) -> None:
     torch.serialization.set_crc32_options(False)
     try:
         torch.save(payload, cast(IO[bytes], sink))
+    except RuntimeError as error:
+        # A signal is raised on entering the sink, before it can catch anything.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
     finally:
         torch.serialization.set_crc32_options(crc)
     if sink.error is not None:

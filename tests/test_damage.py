@@ -1,6 +1,7 @@
 """Whatever happens to the files in a queue, the batches are those of an undisturbed run."""
 
 import io
+import itertools
 import os
 import pickle
 import shutil
@@ -14,7 +15,7 @@ from batchspool.common import records
 from batchspool.common.files import FileFormat
 from batchspool.common.layout import FileId
 from batchspool.consumer import DamagedFileError, QueueTimeoutError
-from batchspool.producers import stream_of
+from batchspool.producers import load_provider, stream_of
 from batchspool.producers.serving.trial import try_out
 
 STREAM = config()
@@ -178,3 +179,16 @@ def test_users_files_and_the_targets_of_links_are_never_deleted(producer, consum
     assert take(consumer(), 30) == expected(STREAM, range(30))
     assert [path.read_text() for path in mine] == ["mine"] * len(mine)
     assert (queue / "train/link").is_symlink()
+
+
+@pytest.mark.parametrize("at_call", range(0, 40, 3))
+def test_ctrl_c_in_the_middle_of_a_write_stays_a_ctrl_c(monkeypatch, at_call):
+    trial, calls = try_out(load_provider(config())), itertools.count()
+
+    def write(sink, data):
+        if next(calls) == at_call:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr("batchspool.common.files._Sink.write", write)
+    with pytest.raises(KeyboardInterrupt):
+        FileFormat.of(trial.meta).write(io.BytesIO(), FileId("train", 0, ""), trial.firsts["train"], {})

@@ -194,8 +194,9 @@ class Training:
                 f"the checkpoint in {self.run.path} is for another model: {'; '.join(changes)}. "
                 "Use another --out to start afresh."
             )
-        for key in (key for key in new if old.get(key, new[key]) != new[key] and self.data.rank == 0):
-            log.info("train.%s was %s in the checkpoint, and is now %s", key, old[key], new[key])
+        for key, value in new.items():
+            if old.get(key, value) != value and self.data.rank == 0:
+                log.info("train.%s was %s in the checkpoint, and is now %s", key, old[key], value)
         self.task.load_state_dict(checkpoint["model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         if self.curriculum and checkpoint["curriculum"]:

@@ -36,10 +36,10 @@ class Conversation(NamedTuple):
 def parse_record(record: Any) -> Conversation:
     if not isinstance(record, dict):
         raise ValueError(f"expected an object, not {type(record).__name__}")
-    if media := [key for key in _MEDIA if _without_nulls(record).get(key)]:
+    given_keys, record = record.keys(), _without_nulls(record)
+    if media := [key for key in _MEDIA if record.get(key)]:
         raise ValueError(f"it has `{media[0]}`, and only text can be trained on")
-    turns, context = _turns(_without_nulls(record), record.keys() - _without_nulls(record).keys())
-    record = _without_nulls(record)
+    turns, context = _turns(record, given_keys - record.keys())
     if record.get("system") and not (turns and _role(turns[0]) == "system"):
         turns, context = [{"role": "system", "content": record["system"]}, *turns], context + 1
     if not turns:

@@ -90,6 +90,7 @@ class Preparation:
         for file in files:
             kind = kind_of(file)
             for unit, number, record in self._reader.records(file, kind):
+                place = f"{file}, {unit} {number}"
                 try:
                     chat = parse_record(without_filler(record) if kind == "parquet" else record)
                     if self._settings.train_on == "last":
@@ -104,15 +105,15 @@ class Preparation:
                 except ValueError as error:
                     advice = ". Set chat_template to a Jinja file that handles this chat, or remove it."
                     advice = advice if "chat template" in str(error) else ""
-                    raise CorpusError(f"{file}, {unit} {number}: {error}{advice}") from None
+                    raise CorpusError(f"{place}: {error}{advice}") from None
                 if any(template.control.search(message["content"]) for message in chat.messages):
                     self._counts["typed_control_tokens"] += 1
                     if self._sanitizes:
                         raise CorpusError(
-                            f"{file}, {unit} {number}: this chat spells a control token, which this "
+                            f"{place}: this chat spells a control token, which this "
                             "tokenizer would encode as text (sanitize_control_tokens). Remove the chat."
                         )
-                yield f"{file}, {unit} {number}", rendered
+                yield place, rendered
 
     def _encode(self, group: list[tuple[str, Rendered]]) -> Chats:
         size, policy = self._settings.block_size, self._settings.too_long

@@ -139,7 +139,8 @@ def test_make_hands_its_variables_on_as_text(command, tmp_path, corpus):
     assert command(*make, "train").succeeds() == "train\n"
 
 
-def test_someone_elses_metrics_are_not_replaced(finished, tmp_path):
-    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+@pytest.mark.parametrize("text", ['{"step": 1}\n', '{"step": 1}'])
+def test_someone_elses_metrics_are_not_replaced(finished, tmp_path, text):
+    (tmp_path / "metrics.jsonl").write_text(text)
     assert "is not from batchspool" in finished("run", "causal_lm", *TINY, "--out=.", fails=True)
-    assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1}\n'
+    assert (tmp_path / "metrics.jsonl").read_text() == text

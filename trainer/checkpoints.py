@@ -69,12 +69,15 @@ class RunDir:
 
     def _refuse_others_files(self) -> None:
         """A run writes its metrics, with keys that mark them as its own, before anything else."""
+        if (self.path / CHECKPOINT).exists():
+            return
         if (self.path / METRICS).is_file():
-            first_line = (self.path / METRICS).read_bytes().split(b"\n")[:-1][:1]
-            others = [METRICS for line in first_line if b'"data_wait_share"' not in line]
+            line, newline, _ = (self.path / METRICS).read_bytes().partition(b"\n")
+            whole = newline or line.rstrip().endswith(b"}")  # A kill may have cut our own first line short.
+            others = [METRICS] if whole and b'"data_wait_share"' not in line else []
         else:
             others = [name for name in (PLOT, "model") if (self.path / name).exists()]
-        if others and not (self.path / CHECKPOINT).exists():
+        if others:
             raise ConfigError(
                 f"{self.path / others[0]} is not from batchspool, and would be replaced. Use another --out."
             )

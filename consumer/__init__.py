@@ -10,7 +10,7 @@ from ..common.errors import (
 )
 from ..common.stream import Stream
 from ..common.text import TextCodec
-from .causal_models import call_model, model_inputs
+from .packed_models import call_model, model_inputs
 from .dataset import DatasetConsumer
 from .device import Batch
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ..common.errors import ConfigError
 from ..common.extras import require
-from .causal_models import model_inputs
+from .packed_models import model_inputs
 from .dataset import DatasetConsumer
 from .device import Batch
 from .evaluation import Evaluation
@@ -69,7 +69,13 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
     def _usual_inputs(self, batch: Batch) -> Mapping[str, Any]:
         kind = self.data.meta.get("training_type")
         if kind == "SFT":
-            return model_inputs(self.model, self._prepare_input(batch))
+            inputs = model_inputs(self.model, self._prepare_input(batch))
+            if "cu_seq_lens_q" in inputs and self.args.n_gpu > 1:
+                raise ConfigError(
+                    "DataParallel would cut the list of item lengths that flash attention needs. Start "
+                    "one process for each GPU, with torchrun or accelerate launch."
+                )
+            return inputs
         if not self._takes_ids or "x" not in batch:
             return batch
         x, y = batch["x"], batch["y"]

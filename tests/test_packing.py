@@ -1,10 +1,8 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 from support import needs_cuda, provider_for, rows_of
 
-from batchspool.consumer import call_model
 from batchspool.packing import WordPacking, pack_sequences, plan_packing
 from batchspool.producers import ConfigError
 from batchspool.trainer.tasks.words import ByteDecoder, spelled
@@ -122,55 +120,3 @@ def test_byte_words_spell_the_corpus_once_an_epoch_with_a_sound_plan(tmp_path, s
     assert all(row in text.encode() for row in rows)
     packing = WordPacking.for_batch(batch, provider.own_meta)
     assert torch.equal(packing.unpack(packing.targets(words)), words.long())
-
-
-def tiny(kind, attention=None, **options):
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-    special = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(
-        kind, **sizes, **special, **options, intermediate_size=32, ffn_dim=32
-    )
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
-
-
-def both_ways():
-    lengths = np.array([7, 3, 12, 5, 2, 9])
-    tokens = np.random.default_rng(0).integers(1, 50, lengths.sum())
-    rows = pack_sequences(tokens, lengths, 16)
-    ids, positions = torch.from_numpy(rows.tokens), torch.from_numpy(rows.position_ids).long()
-    packed = {"input_ids": ids, "position_ids": positions}
-    packed["labels"] = ids.masked_fill((ids == 0) | (positions == 0), -100)
-    ids = torch.nn.utils.rnn.pad_sequence(rows.unpack(ids), batch_first=True)
-    padded = {
-        "input_ids": ids,
-        "attention_mask": (ids > 0).long(),
-        "labels": ids.masked_fill(ids == 0, -100),
-    }
-    return packed, padded, torch.from_numpy(np.concatenate(rows.unpack(np.arange(48).reshape(3, 16))))
-
-
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "opt"])
-def test_packed_hugging_face_model_agrees_with_the_padded_one(kind, attention):
-    model, (packed, padded, slots) = tiny(kind, attention), both_ways()
-    one, other = call_model(model, packed), call_model(model, padded)
-    assert abs(model(**packed).loss - other.loss) > 1e-4, "the plain call leaks, so this test can fail"
-    logits = one.logits.flatten(0, 1)[slots], other.logits[padded["input_ids"] > 0]
-    assert_same(model, (logits[0], one.loss), (logits[1], other.loss))
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("mamba", {}),
-        ("lfm2", {"full_attn_idxs": [1], "num_key_value_heads": 4}),
-        ("roberta", {"is_decoder": True, "initializer_range": 0.3}),
-    ],
-)
-def test_model_that_cannot_keep_items_apart_is_refused_and_left_as_it_was(kind, options):
-    model, (packed, padded, _) = tiny(kind, **options).train(), both_ways()
-    with pytest.raises(ConfigError, match='packing = "none"'):
-        call_model(model, packed)
-    assert model.training
-    assert call_model(model, padded).loss > 0

@@ -18,7 +18,7 @@ GPT2 = "openai-community/gpt2"
 
 
 def run(corpus):
-    text, gpt2 = list_files([corpus])[0].read_text(), hub.tokenizer_path(GPT2)
+    text, gpt2 = list_files([corpus]).files[0].read_text(), hub.tokenizer_path(GPT2)
     with scratch() as folder:
         cache = folder / "cache"
         small, large = (write_documents(folder / f"{mb}.jsonl", text, mb) for mb in (200, 2000))

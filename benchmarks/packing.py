@@ -30,7 +30,7 @@ def run(corpus):
     )
 
     with scratch() as folder:
-        text, smollm = list_files([corpus])[0].read_text(), hub.tokenizer_path(SMOLLM)
+        text, smollm = list_files([corpus]).files[0].read_text(), hub.tokenizer_path(SMOLLM)
         chats = write_chats(folder / "chats.jsonl", text, CHATS)
         isolated(
             prepare, folder, write_chats(folder / "few.jsonl", text, 100), smollm

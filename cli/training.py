@@ -19,20 +19,20 @@ from .producing import checked_config, set_verbose
 def train(config: str | None, queue: str, overrides: tuple[str, ...], out: str | None) -> None:
     """Train the reference model on a queue, or resume.
 
-    Without CONFIG, the settings are those of the live producer.
+    Without CONFIG, the settings are those of the live producers, which must agree.
     """
-    stream = None
+    stream = name = None
     if config:
         loaded = checked_config(config, overrides)
         from ..producers import stream_of
 
-        table, stream = loaded.train, stream_of(loaded)
+        table, stream, name = loaded.train, stream_of(loaded), loaded.name
     else:
         table = _train_table(overrides)
     from ..trainer.train import train
 
     stop_on_signals()
-    _print_sample(train(queue, Path(out) if out else None, table, stream, inherit=not config))
+    _print_sample(train(queue, Path(out) if out else None, table, stream, name=name))
 
 
 def _train_table(overrides: tuple[str, ...]) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def run(
 
     stop_on_signals()
     with in_background(loaded, queue, workers or 1):
-        run_dir = train(queue, Path(out) if out else None, loaded.train)
+        run_dir = train(queue, Path(out) if out else None, loaded.train, name=loaded.name)
     _print_sample(run_dir)
 
 

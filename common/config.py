@@ -10,6 +10,11 @@ from .errors import ConfigError
 from .settings import suggest
 
 BUNDLED = Path(__file__).parent.parent / "configs"
+_NAMING_KEYS = {
+    *("corpus", "val_corpus", "tokenizer", "tokenizer_revision", "chat_template"),
+    *("text_field", "alphabet", "name", "model"),
+}
+"""Their values are names, so `1.10`, `1_000` and `2024-01-01` are taken as typed."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +68,9 @@ def apply_override(values: dict[str, Any], override: str) -> str:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
+        value = text
+    named = next((part for part in reversed(parts) if not part.isdigit()), None) in _NAMING_KEYS
+    if named and not isinstance(value, str | list | dict):
         value = text
     table: Any = values
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from . import records
 from .errors import QueueError
 from .layout import QueueDir
-from .stream import FORMAT_VERSION, digest
+from .stream import FORMAT_VERSION, differences, digest
 
 META = "meta.pkl"
 
@@ -45,7 +45,31 @@ def write_meta(queue: QueueDir, meta: Mapping[str, Any], owner: str) -> None:
 def card_of(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of `meta` that a process shows to the others."""
     keys = ("fingerprint", "stream", "contract", "code", "first_files", "max_backlog_files")
-    return {key: meta[key] for key in keys}
+    more = ("made_with", "format_1_stream", "name", "train")
+    return {key: meta[key] for key in (*keys, *more) if key in meta}
+
+
+def changed_batches(
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str
+) -> str | None:
+    """Return the likely cause if two metas, cards or states have other first files under the same settings.
+
+    There is nothing to compare if either is inexact, or lacks `made_with`, as those of format 1 do.
+    """
+    if not all(side.get("first_files") and side.get("made_with") for side in (ours, theirs)):
+        return None
+    if ours["first_files"] == theirs["first_files"]:
+        return None
+    mine, other = dict(ours["made_with"]), dict(theirs["made_with"])
+    causes = {
+        "code": "the provider's code, a default that is written in it, or batchspool has changed",
+        "tokenizer": "the same tokenizer files load as another tokenizer",
+    }
+    found = [cause for key, cause in causes.items() if mine.pop(key, None) != other.pop(key, None)]
+    return "; ".join(filter(None, [*found, differences(mine, other, here, there)])) or (
+        "the code is the same, so the provider depends on something else: an unseeded generator, the order "
+        "of a set, a library's version, or a file that is not a Path setting"
+    )
 
 
 def same_edition(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 FORMAT_VERSION = 1
-"""Of queue files, `meta.pkl` and consumer state."""
+"""Of queue files and `meta.pkl`."""
 
 
 def digest(value: Any) -> str:

@@ -10,9 +10,9 @@ from ..common.errors import (
 )
 from ..common.stream import Stream
 from ..common.text import TextCodec
-from .packed_models import call_model, model_inputs
 from .dataset import DatasetConsumer
 from .device import Batch
+from .packed_models import call_model, model_inputs
 
 __all__ = [
     "Batch",

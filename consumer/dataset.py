@@ -1,6 +1,7 @@
 """`DatasetConsumer`: the trainer's handle on a queue."""
 
 import os
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from time import perf_counter
@@ -14,11 +15,14 @@ from ..common.cursors import ENDLESS
 from ..common.errors import ConfigError, QueueError
 from ..common.layout import SPLITS, QueueDir, check_split
 from ..common.memory import reuse_large_buffers
-from ..common.stream import FORMAT_VERSION, Stream
+from ..common.stream import Stream
 from .device import Batch, Device
 from .feed import Feed
 from .link import Link
-from .state import check_controls, check_index, parse_state
+from .state import STATE_VERSION, check_controls, check_index, parse_state
+
+ENDLESS_EPOCH = 2**53
+_LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 
 class DatasetConsumer:
@@ -46,7 +50,9 @@ class DatasetConsumer:
         stream: Stream | None = None,
     ) -> None:
         self.rank, self.world_size = _place(rank, world_size)
-        self._asked_place = (rank, world_size)
+        # Until torch.distributed has started, a default place is only a guess.
+        guessed = None in (rank, world_size) and dist.is_available() and not dist.is_initialized()
+        self._unconfirmed_place = (rank, world_size) if guessed else None
         if timeout_s is not None and not timeout_s >= 0:
             raise ConfigError(f"timeout_s must be None or at least 0, not {timeout_s!r}")
         self._device = Device(device)
@@ -74,6 +80,19 @@ class DatasetConsumer:
         while True:
             yield self.get_batch()
 
+    def __len__(self) -> int:
+        """The stream is endless, so this raises `TypeError`, except to Lightning.
+
+        Lightning reads one batch ahead of a loader that has no length, and would skip that one on resume.
+        Any other caller would plan its learning rate by the answer.
+        """
+        if sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] not in _LIGHTNING:
+            raise TypeError("a DatasetConsumer is endless, so it has no len(). Count steps instead.")
+        return ENDLESS_EPOCH
+
+    def __bool__(self) -> bool:
+        return True
+
     def close(self) -> None:
         """Stop the threads and leave the queue. `state_dict` and `stats` still work."""
         self._finalizer()
@@ -87,6 +106,8 @@ class DatasetConsumer:
 
     def get_batch(self, split: str = "train") -> Batch:
         """Return this rank's next batch, blocking for it. The tensors are the caller's to change."""
+        if self._unconfirmed_place and dist.is_initialized():
+            self._check_usable()
         feed = self._feeds.get(split)
         if feed is None or self._pid != os.getpid():
             controls = self._controls if check_split(split) == "train" else {}
@@ -135,22 +156,25 @@ class DatasetConsumer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: small, JSON-able, the same on every rank."""
+        meta = self.meta
         return {
-            "format_version": FORMAT_VERSION,
-            "stream": from_json(to_json(self.meta["stream"])),
+            "format_version": STATE_VERSION,
+            "stream": from_json(to_json(meta["stream"])),
             "positions": {split: self._position(split) for split in SPLITS},
             "controls": from_json(to_json(self._controls)),
+            "first_files": meta["first_files"],
+            "made_with": from_json(to_json(meta.get("made_with"))),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Go on from a saved state, at any world size. Does not block.
 
-        State from another stream is refused, here or at the next use, unless `strict` is false.
+        State from another stream is refused, here or at the next use, unless `strict` is false. So is state
+        whose stream now begins with other batches, as after an edited default or an upgraded library.
         """
         self._check_usable()
         saved = parse_state(state)
-        if strict:
-            self._link.insist_on(Stream(saved.stream))
+        self._link.insist_on(saved if strict else None)
         self.steer(saved.controls)
         for split in SPLITS:
             self.seek(split, saved.positions.get(split, 0))
@@ -173,15 +197,6 @@ class DatasetConsumer:
 
     def _open(self, split: str, index: int, stop: int, controls: Mapping[str, Any]) -> Feed:
         self._check_usable()
-        if (
-            dist.is_available()
-            and dist.is_initialized()
-            and _place(*self._asked_place)[1] != self.world_size
-        ):
-            raise ConfigError(
-                "this DatasetConsumer was created before torch.distributed started, so every rank would "
-                "get the same batches. Create it afterwards, or give it rank and world_size."
-            )
         batches = range(index + self.rank, stop, self.world_size)
         feed = Feed(self._link, self._device, split, batches, controls)
         self._first_use = self._first_use or perf_counter()
@@ -206,6 +221,13 @@ class DatasetConsumer:
             )
         if not self._finalizer.alive:
             raise QueueError("the consumer was closed")
+        if self._unconfirmed_place and dist.is_initialized():
+            if _place(*self._unconfirmed_place) != (self.rank, self.world_size):
+                raise ConfigError(
+                    "this DatasetConsumer was created before torch.distributed started, so ranks would get "
+                    "the same batches. Create it afterwards, or give it rank and world_size."
+                )
+            self._unconfirmed_place = None
 
 
 def _close(pid: int, link: Link, feeds: dict[str, Feed], evaluations: set[Feed]) -> None:

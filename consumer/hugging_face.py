@@ -10,10 +10,10 @@ from torch.nn import functional as F
 
 from ..common.errors import ConfigError
 from ..common.extras import require
-from .packed_models import model_inputs
 from .dataset import DatasetConsumer
 from .device import Batch
 from .evaluation import Evaluation
+from .packed_models import model_inputs
 
 transformers = require("transformers", "hf")
 

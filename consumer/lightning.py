@@ -5,13 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..common.extras import require
-from .dataset import DatasetConsumer
+from .dataset import ENDLESS_EPOCH, DatasetConsumer
 from .device import Batch
 from .evaluation import Evaluation
 
 lightning = require("lightning", "lightning")
-
-ENDLESS_EPOCH = 2**53
 
 
 class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name-defined]

@@ -17,6 +17,7 @@ from ..common.meta import card_of, read_meta, same_edition
 from ..common.stream import Stream, differences, tag_of
 from ..common.waiting import Backoff
 from .patience import Patience
+from .state import SavedState
 
 
 class Link:
@@ -31,7 +32,8 @@ class Link:
         self.meta: dict[str, Any] | None = None
         self.counts: Counter[str] = Counter()
         self._timeout_s, self._expect = timeout_s, expect
-        self._named = {"this config": stream} if stream else {}
+        self._named = stream
+        self._saved: SavedState | None = None
         self._serials = itertools.count()
         try:
             queue.prepare()
@@ -52,15 +54,12 @@ class Link:
             entry.close(keep=True)  # A window stays where its last cursor left it.
         self._member.close()
 
-    def insist_on(self, stream: Stream) -> None:
+    def insist_on(self, saved: SavedState | None) -> None:
         """Accept only the stream of a restored state. Raises now if the queue is known to differ."""
-        named = {**self._named, "the saved state": stream}
-        if self.meta is not None:
-            self._refuse_other(self.meta["stream"], named)
-        else:
-            for producer in self._producers():
-                self._refuse_other(producer["stream"], named)
-        self._named = named
+        if saved is not None:
+            for served in self._producers() if self.meta is None else [self.meta]:
+                self._refuse_other(served, saved)
+        self._saved = saved
 
     def bind(self) -> dict[str, Any]:
         """Return the stream's description, waiting until one can be trusted."""
@@ -83,31 +82,31 @@ class Link:
         return [peer.card for peer in peers if peer.serving and peer.alive and peer.card]
 
     def _trusted_meta(self) -> dict[str, Any] | None:
-        producers = self._producers()
+        producers, named, saved = self._producers(), self._named, self._saved
         for producer in producers:
-            self._refuse_other(producer["stream"], self._named)
-        meta = read_meta(self.queue) if producers or self._named else None
+            self._refuse_other(producer, saved)
+        meta = read_meta(self.queue) if producers or named or saved else None
         if meta is None:
             return None
         if producers:
             return meta if any(same_edition(meta, producer) for producer in producers) else None
-        is_named = all(
-            stream.fingerprint == meta["fingerprint"] and stream.code in (None, meta["code"])
-            for stream in self._named.values()
-        )
-        return meta if is_named else None
+        if named and (named.fingerprint != meta["fingerprint"] or named.code not in (None, meta["code"])):
+            return None
+        return None if saved and saved.objection(meta) else meta
 
-    def _refuse_other(self, served: dict[str, Any], named: Mapping[str, Stream]) -> None:
-        for source, stream in named.items():
-            if found := differences(stream.settings, served, source, "the queue"):
-                advice = (
-                    "Give both sides the same settings, or use another queue directory."
-                    if source == "this config"
-                    else "Produce with the saved settings or, to go on regardless at the saved "
-                    "position, call load_state_dict(state, strict=False) "
-                    "(the reference trainer: --set train.allow_new_stream=true)."
-                )
-                raise StreamMismatchError(f"{self.queue} serves another stream: {found}. {advice}")
+    def _refuse_other(self, served: Mapping[str, Any], saved: SavedState | None) -> None:
+        named = self._named
+        if named and (found := differences(named.settings, served["stream"], "this config", "the queue")):
+            raise StreamMismatchError(
+                f"{self.queue} serves another stream: {found}. Give both sides the same settings, or use "
+                "another queue directory."
+            )
+        if saved and (objection := saved.objection(served)):
+            raise StreamMismatchError(
+                f"{self.queue} serves another stream: {objection} or, to go on regardless at the saved "
+                "position, call load_state_dict(state, strict=False) "
+                "(the reference trainer: --set train.allow_new_stream=true)."
+            )
 
     def _check_expectations(self, meta: Mapping[str, Any]) -> None:
         offered = {**meta["stream"], **meta}

@@ -43,7 +43,7 @@ def model_inputs(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Any
     if "position_ids" not in batch:
         return inputs | {"attention_mask": batch["attention_mask"], "use_cache": False}
     inner: Any = next((part for part in model.modules() if hasattr(part, "config")), model)
-    config = getattr(inner, "config", None)
+    config: Any = getattr(inner, "config", None)
     config = config.get_text_config() if hasattr(config, "get_text_config") else config
     dtype, known = getattr(inner, "dtype", torch.float32), _proven.setdefault(model, {})
     case = (getattr(config, "_attn_implementation", None), dtype, batch["input_ids"].shape)

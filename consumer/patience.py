@@ -9,6 +9,7 @@ from ..common.errors import ControlsError, QueueTimeoutError, StreamMismatchErro
 from ..common.failures import read_note
 from ..common.layout import FileId, QueueDir
 from ..common.members import Peer, Roster, State
+from ..common.meta import changed_batches
 from ..common.stream import differences
 
 log = logging.getLogger("batchspool")
@@ -59,11 +60,14 @@ class Patience:
             raise ControlsError(rejection)
         cards = [peer.card for peer in producers if peer.serving and peer.card]
         ours = (self._meta["fingerprint"], self._meta["contract"])
-        if cards and all((card["fingerprint"], card["contract"]) != ours for card in cards):
+        causes = [changed_batches(self._meta, card, "this trainer", "the queue") for card in cards]
+        if cards and (
+            all(causes) or all((card["fingerprint"], card["contract"]) != ours for card in cards)
+        ):
             found = differences(self._meta["stream"], cards[0]["stream"], "this trainer", "the queue")
             raise StreamMismatchError(
                 f"{self._queue} now serves another stream: "
-                f"{found or 'its batch schema or vocabulary differs'}. "
+                f"{found or causes[0] or 'its batch schema or vocabulary differs'}. "
                 "Restart the producer as it was, or restart the trainer."
             )
 

@@ -10,32 +10,55 @@ from pydantic import NonNegativeInt, field_validator
 from ..common.cursors import ENDLESS
 from ..common.errors import ConfigError
 from ..common.layout import check_split
+from ..common.meta import changed_batches
 from ..common.settings import Settings, validate
-from ..common.stream import FORMAT_VERSION
+from ..common.stream import differences
 
+STATE_VERSION = 2
 MAX_CONTROLS_BYTES = 65_536
 
 
 class SavedState(Settings):
+    """What `DatasetConsumer.state_dict` returns."""
+
     format_version: int
     stream: dict[str, Any]
     positions: dict[str, NonNegativeInt]
     controls: dict[str, Any]
+    first_files: str | None = None
+    """A hash of each split's first file, which shows changes that the settings do not. Not in version 1."""
+    made_with: dict[str, Any] | None = None
+    """The code and the libraries behind those files. Not in version 1."""
 
     @field_validator("positions")
     @classmethod
     def _check_positions(cls, positions: dict[str, int]) -> dict[str, int]:
         return {check_split(split): check_index(index, split) for split, index in positions.items()}
 
+    def objection(self, served: Mapping[str, Any]) -> str | None:
+        """Return why this state cannot go on with the stream of a meta or a card, if it cannot."""
+        ours, theirs = dict(self.stream), served["stream"]
+        if self.format_version == 1:  # Mending how files are read has changed some settings.
+            for key, former in served.get("format_1_stream", {}).items():
+                if key in theirs and former in (None, ours.get(key)):
+                    ours[key] = theirs[key]
+        if found := differences(ours, theirs, "the saved state", "the queue"):
+            return f"{found}. Produce with the saved settings"
+        if cause := changed_batches(dict(self), served, "the saved state", "the queue"):
+            return (
+                f"the settings are the same, but the batches are not. The likely cause: {cause}. Undo that"
+            )
+        return None
+
 
 def parse_state(state: Mapping[str, Any]) -> SavedState:
     version = state.get("format_version") if isinstance(state, Mapping) else None
     if version is None:
         raise ConfigError("this is not the result of DatasetConsumer.state_dict()")
-    if version != FORMAT_VERSION:
+    if version not in (1, STATE_VERSION):
         raise ConfigError(
-            f"the saved state has format version {version}, and this release reads version "
-            f"{FORMAT_VERSION}. Upgrade batchspool."
+            f"the saved state has format version {version}, and this release reads up to version "
+            f"{STATE_VERSION}. Upgrade batchspool."
         )
     return validate(SavedState, state, table="state")
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -11,11 +12,11 @@ import torch
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ..common import schema as schemas
-from ..common.errors import ConfigError, ProviderError
+from ..common.errors import ConfigError, CorpusError, ProviderError
 from ..common.files import MAX_FILE_BYTES
 from ..common.layout import check_split
 from ..common.settings import Settings, folder_of, locate_all, validate
-from ..common.stream import Stream
+from ..common.stream import Stream, differences
 from .columns import Columns, Value, as_values, infer_schema
 from .identity import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
@@ -82,16 +83,20 @@ class DataProviderBase:
             return self
 
     reproducible: bool = True
-    """Set to False if files cannot be exact. Resuming or repairing then gives fresh draws."""
+    """Set to False if files cannot be exact. They must still follow their address, and keep no state."""
 
     config: Config
+    _content_at_start: dict[str, Any] | None = None
     _last_file: tuple[tuple[str, int, str], dict[str, torch.Tensor]] | None = None
 
     def __init__(self, config: Config | None = None, /, **settings: Any) -> None:
         if config is not None and settings:
             raise ConfigError("give a provider either a Config or keyword settings, not both")
         self.config = config or validate(self.Config, settings)
-        code_hash(type(self), self.config)  # Now, since the source may be edited during a long `setup`.
+        # Now, since the source and the data may be edited during a long `setup`.
+        code_hash(type(self), self.config)
+        with suppress(ConfigError):  # A `Path` setting may name a file that `setup` is to make.
+            self._content_at_start = self.content_settings(self.config)
         with global_generators_kept():
             seed_all(self.config.seed, "setup", 0)
             self.setup()
@@ -124,6 +129,20 @@ class DataProviderBase:
     def stream(cls, config: Config) -> Stream:
         return Stream(cls.content_settings(config), code_hash(cls, config))
 
+    @classmethod
+    def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
+        """Return the content settings that a state of format 1 has another value for. None matches any."""
+        return {}
+
+    def loaded_stream(self) -> Stream:
+        """Name the stream that this provider has loaded, or raise if its files have changed since."""
+        stream, before = self.stream(self.config), self._content_at_start
+        if before and (
+            found := differences(stream.settings, before, "the files now", "those at the start")
+        ):
+            raise CorpusError(f"the data changed while the provider was starting: {found}. Start again.")
+        return stream
+
     @cached_property
     def own_meta(self) -> dict[str, Any]:
         meta = self.build_meta()
@@ -149,8 +168,7 @@ class DataProviderBase:
         """Return a file's tensors in their stored types. This reseeds the global generators."""
         self._last_file = None  # A provider may build every file in the same buffers.
         fields, rows = self.fields, self.config.rows_per_file
-        rng = seed_all(self.config.seed, check_split(split), file_idx)
-        request = FileRequest(split, file_idx, rows, file_idx * rows, rng, controls or {})
+        request = self._request(split, file_idx, controls or {})
         if type(self).sample_file is DataProviderBase.sample_file:
             method, parts = "sample_batch", self._batches(request)
         else:
@@ -178,6 +196,10 @@ class DataProviderBase:
         tensors = self._last_file[1]
         rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)
         return {f.name: tensors[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
+
+    def _request(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> FileRequest:
+        rows, rng = self.config.rows_per_file, seed_all(self.config.seed, check_split(split), file_idx)
+        return FileRequest(split, file_idx, rows, file_idx * rows, rng, controls)
 
     def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:
         if type(self).sample_file is DataProviderBase.sample_file:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from pydantic import Field
 
 from ..common.layout import SPLITS
 from .base import FileRequest, schema
@@ -15,17 +16,25 @@ from .windows import gather
 
 class CausalLM(CorpusProvider):
     """`y` is `x` one token on. Every token but a split's first is a target once an epoch, so the row
-    at the split's end is short: the rest of it has id 0 and no loss.
+    at the split's end is short. It is padded with id 0 and the label -100, or left out with `drop_last`.
     """
 
     type_name = "causal_lm"
+
+    class Config(CorpusProvider.Config):
+        drop_last: bool = Field(
+            False, description="Leave out each split's short last row, so that no label is ever -100."
+        )
+
+    config: Config
 
     def setup(self) -> None:
         self._tokens = {split: self.tokens_of(split, self.config.block_size + 1) for split in SPLITS}
         self._keys = {split: order_key(self.config.seed, split) for split in SPLITS}
 
     def rows_per_epoch(self, split: str) -> int:
-        return -(-(len(self._tokens[split]) - 1) // self.config.block_size)
+        full, rest = divmod(len(self._tokens[split]) - 1, self.config.block_size)
+        return full + (rest > 0 and not self.config.drop_last)
 
     def build_meta(self) -> dict[str, Any]:
         row = ("int64", self.config.block_size)

@@ -16,9 +16,12 @@ from ..common.settings import folder_of
 from . import masking
 from .base import FileRequest, schema
 from .corpus import Corpus, CorpusProvider, Shape, open_corpus
+from .corpus.vocabulary import Vocabulary
 from .randomness import keys, shuffled
 from .selectors import Fixed, Selection, Selector, parse_stage
 from .windows import LineWindows, UniformWindows, Windows
+
+FEW_ROWS_A_STAGE = 10
 
 
 class CharDiffusion(CorpusProvider):
@@ -128,7 +131,11 @@ class CharDiffusion(CorpusProvider):
             raise ValueError(f"stage must be a whole number from 0 to {count - 1}, not {stage!r}")
         if curriculum or count == 1:
             return np.full(request.rows, stage, dtype)
-        return (shuffled(request.rng, request.rows) % count).astype(dtype)
+        # A source with few rows in a mixture's file goes on through the stages where it left off. To start
+        # afresh in each file would slight the later ones, or never reach them.
+        few = request.rows < min(self.config.rows_per_file, FEW_ROWS_A_STAGE * count)
+        first = request.first_row % count if few else 0
+        return ((first + shuffled(request.rng, request.rows)) % count).astype(dtype)
 
     def choose_windows(self, request: FileRequest) -> Windows:
         return self._windows[request.split].draw(request.rng, request.rows)
@@ -138,16 +145,14 @@ class CharDiffusion(CorpusProvider):
     ) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         """Return the picked positions, and `t`, which is 1 in rows whose selector gives none."""
         t = np.ones(len(stage), np.float32)
-        picked = np.empty(windows.tokens.shape, np.bool_)
+        picked, vocabulary = np.empty(windows.tokens.shape, np.bool_), self.corpus.vocabulary
         for number, selector in enumerate(stages):
             rows = np.flatnonzero(stage == number)
             if len(rows) == len(stage):  # Nothing to gather or scatter.
-                picked, t[:] = _checked(selector, windows, rng)
+                picked, t[:] = _picks(selector, windows, rng, vocabulary)
             elif len(rows):
                 part = Windows(windows.tokens[rows], windows.lengths[rows])
-                picked[rows], t[rows] = _checked(selector, part, rng)
-        special_runs = self.corpus.vocabulary.special_runs
-        masking.spare(picked.view(np.uint8), windows.tokens, windows.lengths, special_runs)
+                picked[rows], t[rows] = _picks(selector, part, rng, vocabulary)
         return picked, t
 
     def corrupt(
@@ -172,8 +177,8 @@ class CharDiffusion(CorpusProvider):
         return y
 
 
-def _checked(
-    selector: Selector, windows: Windows, rng: np.random.Generator
+def _picks(
+    selector: Selector, windows: Windows, rng: np.random.Generator, vocabulary: Vocabulary
 ) -> tuple[NDArray[np.bool_], NDArray[np.float32] | float]:
     """Run a selector, which may be a user's: the kernels after it check no bounds."""
     result, name = selector.select(windows, rng), type(selector).__name__
@@ -186,4 +191,6 @@ def _checked(
         )
     if (t is not None) != selector.gives_t:
         raise ProviderError(f"{name}.select must return `t` exactly when its class sets gives_t = True")
+    spared = vocabulary.special_runs if selector.spares_special_tokens else vocabulary.filler_runs
+    masking.spare(picked.view(np.uint8), windows.tokens, windows.lengths, spared)
     return picked, 1.0 if t is None else t

@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ..common.cache import cache_root
 from ..common.errors import CorpusError
 from ..common.stream import digest
 
-_LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini"}
+_LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "lost+found"}
 SETTLED_S = 2.0
 """A file changed more recently than this could change again within one tick of a coarse clock."""
 
@@ -42,7 +42,7 @@ def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], boo
             try:
                 draft.mkdir()
                 build(draft)
-                for file in draft.iterdir():  # Unlike a queue file, this is not verified at each use.
+                for file in files_under(draft):  # Unlike a queue file, this is not verified at each use.
                     with file.open("rb") as opened:
                         os.fsync(opened.fileno())
                 draft.rename(folder)
@@ -59,27 +59,48 @@ def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], boo
     return folder
 
 
-def files_under(path: Path) -> list[Path]:
-    """Return a file, or a directory's files in a fixed order, leaving out hidden ones and system litter."""
-    if not path.is_dir():
-        return [path]
-    found: list[Path] = []
+def walk(root: Path, repeats: set[Path] | None = None) -> Iterator[tuple[Path, bool]]:
+    """Yield all that is below a folder in a fixed order, and whether each is a folder.
 
-    def visit(folder: Path, parents: frozenset[Path]) -> None:
-        if (real := folder.resolve()) not in parents:  # A link may lead in a circle.
-            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-                if entry.name.startswith(".") or entry.name in _LITTER:
-                    continue
-                if entry.is_dir():
-                    visit(Path(entry), parents | {real})
-                else:
-                    found.append(Path(entry))
+    Hidden names and system litter are left out. Links are followed, but never in a circle. Given `repeats`,
+    no folder is entered twice either, and the links that would do so are added to that set.
+    """
+    real_root, seen = root.resolve(), set()
+
+    def is_walked(real: Path) -> bool:
+        return real.is_relative_to(real_root) and all(map(_is_shown, real.relative_to(real_root).parts))
+
+    def visit(folder: Path, parents: frozenset[Path]) -> Iterator[tuple[Path, bool]]:
+        for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+            path = Path(entry)
+            if not _is_shown(entry.name):
+                continue
+            if not entry.is_dir():
+                yield path, False
+                continue
+            real = path.resolve()
+            if repeats is not None and (
+                path in repeats or real in seen or (entry.is_symlink() and is_walked(real))
+            ):
+                repeats.add(path)
+            elif real not in parents:
+                seen.add(real)
+                yield path, True
+                yield from visit(path, parents | {real})
 
     try:
-        visit(path, frozenset())
+        yield from visit(root, frozenset([real_root]))
     except OSError as error:
         raise CorpusError(f"cannot list {error.filename}: {error.strerror}") from None
-    return found
+
+
+def _is_shown(name: str) -> bool:
+    return not name.startswith(".") and name not in _LITTER
+
+
+def files_under(path: Path, repeats: set[Path] | None = None) -> list[Path]:
+    """Return a file, or the files that `walk` finds in a folder."""
+    return [file for file, is_folder in walk(path, repeats) if not is_folder] if path.is_dir() else [path]
 
 
 def content_hashes(files: Sequence[Path]) -> list[str]:

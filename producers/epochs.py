@@ -16,14 +16,21 @@ def order_key(seed: int, split: str) -> np.uint64:
 
 
 @kernel
+def permuted_bits(count: int) -> int:
+    """Counts with the same answer are shuffled alike by one key, apart from numbers out of range."""
+    bits = 6  # Fewer would mix too little.
+    while (count - 1) >> bits:
+        bits += 1
+    return bits
+
+
+@kernel
 def permute(number: int, count: int, key: np.uint64) -> int:
     """Return where a keyed bijection of `range(count)` takes `number`.
 
     A Feistel network permutes the next power of two, and is applied again until the result is in range.
     """
-    bits = 6  # Fewer would mix too little.
-    while (count - 1) >> bits:
-        bits += 1
+    bits = permuted_bits(count)
     high_bits, low_bits = bits // 2, bits - bits // 2
     high: Any
     low: Any

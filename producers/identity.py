@@ -80,19 +80,20 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _parts(item)
 
 
-def _classes(provider: type, config: BaseModel) -> frozenset[type]:
+def classes_of(provider: type, config: BaseModel) -> frozenset[type]:
+    """Return a provider's class, and those of the settings, selectors and sources in its config."""
     parts = [part for part in _parts(config) if isinstance(part, BaseModel | type)]
     return frozenset([provider, *(part if isinstance(part, type) else type(part) for part in parts)])
 
 
 def code_files(provider: type, config: BaseModel) -> set[Path]:
     """Return the user's source files behind a provider and the selectors and sources in its config."""
-    return source_files(_classes(provider, config))
+    return source_files(classes_of(provider, config))
 
 
 def code_hash(provider: type, config: BaseModel) -> str:
     """The first answer is kept, since editing a file does not change the code that is running."""
-    return _code_hash(_classes(provider, config))
+    return _code_hash(classes_of(provider, config))
 
 
 @cache

@@ -43,7 +43,10 @@ def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Co
 
 def load_provider(config: Config) -> DataProviderBase:
     """Return the provider that a config describes, with its data loaded."""
-    cls, settings = resolve(config)
+    return start(*resolve(config))
+
+
+def start(cls: type[DataProviderBase], settings: DataProviderBase.Config) -> DataProviderBase:
     with blame(cls, "while starting"), global_generators_kept():
         seed_all(settings.seed, "init", 0)
         return cls(settings)

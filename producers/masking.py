@@ -109,7 +109,7 @@ def _flip(row: Picked, old: bool, count: int, key: np.uint64, counter: int) -> N
 
 @kernel
 def spare(picked: Picked, tokens: Ints, lengths: Ints, special_runs: Ints) -> None:
-    """Unpick padding, and tokens in any of the runs of special ids."""
+    """Unpick padding, and tokens in any of the runs of ids, which are (first, count)."""
     for i in range(len(picked)):
         row, source = picked[i], tokens[i]
         row[lengths[i] :] = 0

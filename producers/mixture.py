@@ -15,9 +15,13 @@ from ..common.errors import ConfigError
 from ..common.schema import narrowest
 from ..common.settings import Settings, folder_of, suggest
 from .base import DataProviderBase, FileRequest, schema
+from .chat import ChatSFT
 from .columns import as_values
-from .corpus import CorpusSettings
+from .corpus import CorpusProvider, CorpusSettings
+from .corpus.leaks import find_leaks
+from .epochs import permuted_bits
 from .identity import NOT_CONTENT
+from .randomness import seed_sequence
 
 SHARED = ("seed", "batch_size", "block_size", "batches_per_file")
 WEIGHT_STEPS = 10**6
@@ -112,18 +116,57 @@ class Mixture(DataProviderBase):
             settings |= {f"{source.name}.{key}": own[key] for key in own if key not in SHARED}
         return settings
 
+    @classmethod
+    def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
+        return {
+            f"{source.name}.{key}": value
+            for source in config.sources
+            for key, value in source.provider.format_1_settings(source.settings).items()
+        }
+
     def setup(self) -> None:
         self._parts = [source.provider(source.settings) for source in self.config.sources]
         if all(isinstance(part.config, CorpusSettings) and "stoi" in part.own_meta for part in self._parts):
             known = {text for part in self._parts for text in part.own_meta["stoi"] if len(text) == 1}
             alphabet = {"alphabet": "".join(sorted(known))}
             self._parts = [type(part)(part.config.model_copy(update=alphabet)) for part in self._parts]
-        self.reproducible = all(part.reproducible for part in self._parts)
         for part in self._parts:
             if not part.fields:
                 part.build_file("train", 0)  # Which infers them.
+        self._check_alike()
+        self._keep_validation_out()
+        self._give_each_its_own_order()
+        self.reproducible = all(part.reproducible for part in self._parts)
 
-    def build_meta(self) -> dict[str, Any]:
+    def _replace(self, number: int, config: DataProviderBase.Config) -> None:
+        old = self._parts[number]
+        self._parts[number] = type(old)(config)
+        self._parts[number].fields = old.fields
+
+    def _keep_validation_out(self) -> None:
+        """Let no source train on text that another validates on."""
+        readers = {
+            n: part for n, part in enumerate(self._parts) if isinstance(part, CorpusProvider | ChatSFT)
+        }
+        if len(readers) > 1:
+            names = [f"the source {self.config.sources[number].name!r}" for number in readers]
+            leaks = find_leaks([part.prepared_documents for part in readers.values()], names)
+            for (number, part), leak in zip(readers.items(), leaks, strict=True):
+                if len(leak.spans):
+                    self._replace(number, part.config.without(leak))
+
+    def _give_each_its_own_order(self) -> None:
+        """Epochs of about one length would be shuffled alike under one seed, and visit the same places."""
+        taken = set()
+        for number, part in enumerate(self._parts):
+            sizes = part.own_meta.get("rows_per_epoch")
+            if rows := isinstance(sizes, dict) and sizes.get("train"):
+                if permuted_bits(rows) in taken:
+                    seed = int(seed_sequence(self.config.seed, "source", number).generate_state(1)[0])
+                    self._replace(number, part.config.model_copy(update={"seed": seed}))
+                taken.add(permuted_bits(rows))
+
+    def _check_alike(self) -> None:
         names, first = [source.name for source in self.config.sources], self._parts[0]
         for name, part in zip(names, self._parts, strict=True):
             keys = (
@@ -141,11 +184,16 @@ class Mixture(DataProviderBase):
                     f"{', '.join(differing) or 'their fields'}. "
                     "Give all sources one provider and one tokenizer, in [each]."
                 )
+
+    def build_meta(self) -> dict[str, Any]:
+        names, first = [source.name for source in self.config.sources], self._parts[0]
         fields = [*(field.describe() for field in first.fields), *schema(source=("int64",))]
         if any(field.name == "source" for field in first.fields):
             raise ConfigError("a source cannot have a field called `source`, so mixtures cannot be nested")
         metas = [part.own_meta for part in self._parts]
         shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
+        if counts := [meta["left_out_of_train"] for meta in metas if "left_out_of_train" in meta]:
+            shared["left_out_of_train"] = {key: sum(own[key] for own in counts) for key in counts[0]}
         return shared | {"sources": names, "batch_schema": fields}
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:

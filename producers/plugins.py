@@ -74,13 +74,18 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
+def users_classes(classes: Iterable[type]) -> set[type]:
+    """Return those of `classes` and their bases that are not ours, pydantic's or Python's."""
+    others = {"batchspool", "pydantic", *sys.stdlib_module_names}
+    bases = {base for cls in classes for base in cls.__mro__}
+    return {base for base in bases if base.__module__.partition(".")[0] not in others}
+
+
 def source_files(classes: Iterable[type]) -> set[Path]:
     """Return the users' files that define `classes`, and the modules beside them that they import."""
     pending = set()
-    for base in {base for cls in classes for base in cls.__mro__}:
-        package = base.__module__.partition(".")[0]
-        file = getattr(inspect.getmodule(base), "__file__", None)
-        if file and package not in {"batchspool", "pydantic", *sys.stdlib_module_names}:
+    for base in users_classes(classes):
+        if file := getattr(inspect.getmodule(base), "__file__", None):
             pending.add(Path(file))
     found: set[Path] = set()
     while pending:

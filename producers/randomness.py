@@ -7,7 +7,8 @@ its raw 64-bit words, which NumPy keeps stable across releases; its distribution
 import random
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from copy import copy
 from functools import cache
 
 import numpy as np
@@ -39,13 +40,31 @@ def seed_all(seed: int, purpose: str, index: int) -> np.random.Generator:
 def global_generators_kept() -> Iterator[None]:
     """Undo `seed_all` afterwards, for callers that have a use of their own for the global generators."""
     python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    started = torch.cuda.is_initialized()
+    devices = range(torch.cuda.device_count()) if started else []
     try:
-        with torch.random.fork_rng(devices=devices):
+        with (
+            torch.random.fork_rng(devices=devices),
+            nullcontext() if started else _pending_cuda_seed_kept(),
+        ):
             yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)  # noqa: NPY002
+
+
+@contextmanager
+def _pending_cuda_seed_kept() -> Iterator[None]:
+    """Until CUDA starts it has no state to save. torch only notes the latest seed, in private."""
+    pending = copy(torch.cuda._lazy_seed_tracker)
+    try:
+        yield
+    finally:
+        torch.cuda._lazy_seed_tracker = pending
+        if torch.cuda.is_initialized():  # It has started meanwhile, from our seed.
+            torch.cuda.seed_all()
+            for apply_seed, _ in filter(None, pending.get_calls()):
+                apply_seed()
 
 
 def keys(rng: np.random.Generator, shape: int | tuple[int, ...]) -> NDArray[np.uint64]:

@@ -18,7 +18,7 @@ from .windows import Windows
 
 class Selection(NamedTuple):
     picked: NDArray[np.bool_]
-    """(rows, block_size). Padding and special tokens are taken out afterwards."""
+    """(rows, block_size). Padding, and any tokens that the selector spares, are taken out afterwards."""
     t: NDArray[np.float32] | None = None
     """(rows,): each row's masking rate, if the loss is to be weighted by 1/t."""
 
@@ -34,6 +34,11 @@ class Selector(Variant):
     val_loss_stale_count: Annotated[int, NOT_CONTENT] = Field(
         10, ge=1, description="Evaluations without improvement before a curriculum moves on."
     )
+
+    @property
+    def spares_special_tokens(self) -> bool:
+        """BERT spares them. A model that writes by unmasking must learn them, or it cannot end a text."""
+        return not self.gives_t
 
     def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
         """Pick positions, drawing only from `rng`."""
@@ -59,7 +64,13 @@ class Fixed(Selector):
         return Selection(_independent(windows, rng, rates))
 
 
-class Random(Selector):
+class _Unmasking(Selector):
+    @property
+    def spares_special_tokens(self) -> bool:
+        return False
+
+
+class Random(_Unmasking):
     """Each position independently, at a rate drawn for each row."""
 
     type_name = "random"
@@ -82,7 +93,7 @@ class Diffusion(Selector):
         return Selection(_independent(windows, rng, t.astype(np.float64)), t)
 
 
-class Sticky(Selector):
+class Sticky(_Unmasking):
     """An exact share of each row, in runs that grow from scattered seeds."""
 
     type_name = "sticky"
@@ -103,7 +114,7 @@ class Sticky(Selector):
         return Selection(picked.view(np.bool_))
 
 
-class Span(Selector):
+class Span(_Unmasking):
     """Spans between pairs of uniform positions."""
 
     type_name = "span"

@@ -42,19 +42,30 @@ class UniformWindows:
 
 
 class LineWindows:
-    """As many whole lines as fit, from a uniformly drawn one on. A line longer than a row is cut."""
+    """As many whole lines as fit, from a uniformly drawn one on.
+
+    A line longer than a row counts as several: full rows, then what is left.
+    """
 
     def __init__(
         self, tokens: NDArray[Any], lines: NDArray[np.int64], width: int, dtype: np.dtype[Any], pad: int
     ) -> None:
-        self._tokens, self._lines, self._width = tokens, lines, width
+        self._tokens, self._lines, self._width = tokens, _divided(lines, width), width
         self._dtype, self._pad = dtype, pad
 
     def draw(self, rng: np.random.Generator, rows: int) -> Windows:
         lines = self._lines
         starts = lines[below(rng, len(lines) - 1, rows)]
         lengths = lines[np.searchsorted(lines, starts + self._width, "right") - 1] - starts
-        lengths[lengths == 0] = self._width
         windows = Windows(np.empty((rows, self._width), self._dtype), lengths)
         gather(windows.tokens, self._tokens, starts, lengths, self._pad)
         return windows
+
+
+def _divided(lines: NDArray[np.int64], width: int) -> NDArray[np.int64]:
+    """Return the offsets of `lines`, and one more after each `width` tokens within a line."""
+    pieces = -(-np.diff(lines) // width)
+    if (pieces == 1).all():
+        return lines  # Mapped from the cache, and so shared between workers.
+    within = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
+    return np.append(np.repeat(lines[:-1], pieces) + width * within, lines[-1])

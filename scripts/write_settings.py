@@ -29,14 +29,11 @@ def section(title, model, parent=None, note=""):
 
 def page():
     text = INTRODUCTION + section("Every provider", DataProviderBase.Config)
-    text += section(
-        "Providers that read text", CorpusSettings, DataProviderBase.Config, "`causal_lm` has no others."
-    )
+    text += section("Providers that read text", CorpusSettings, DataProviderBase.Config)
     for name, provider in BUILT_IN.items():
         reads_text = issubclass(provider.Config, CorpusSettings)
-        if name != "causal_lm":
-            parent = CorpusSettings if reads_text else DataProviderBase.Config
-            text += section(f"`{name}`", provider.Config, parent, "Besides those for text:" * reads_text)
+        parent = CorpusSettings if reads_text else DataProviderBase.Config
+        text += section(f"`{name}`", provider.Config, parent, "Besides those for text:" * reads_text)
     text += section("Every stage", Selector)
     for name, selector in selectors.BUILT_IN.items():
         if selector.model_fields.keys() - Selector.model_fields.keys():

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+from chats import prepared, seen, tokenizer  # noqa: F401
 from small_tokenizers import make_chat_model, train_tokenizers
 from support import Command, Producer, finish
 

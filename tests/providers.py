@@ -76,8 +76,11 @@ class Counting(DataProviderBase):
         return {"x": np.full(self.config.batch_size, self.calls)}
 
 
-class Inexact(Counting):
+class Inexact(DataProviderBase):
     reproducible = False
+
+    def sample_batch(self, split, rng):
+        return {"x": np.random.default_rng().random(self.config.batch_size)}
 
 
 class UnseededTable(DataProviderBase):

@@ -58,6 +58,29 @@ def test_mdlm_rows_carry_their_rate_and_are_only_ever_masked():
     assert (masked.float().mean(1) - rows["t"]).abs().max() < 0.07
 
 
+@pytest.mark.parametrize(
+    "stage",
+    [
+        {"type": "diffusion"},
+        {"type": "random", "max_masked_ratio": 1},
+        {"type": "span", "spans_count": 3},
+        {"type": "sticky", "target_masked_ratio": 0.5, "p1_probability": 0.1, "p2_probability": 0.1},
+    ],
+)
+def test_unmasking_models_learn_the_end_of_text_like_any_token_and_bert_does_not(
+    tmp_path, tokenizers, stage
+):
+    for n in range(100):
+        (tmp_path / f"{n}.txt").write_text(f"the name {n}" + " of the class" * (n % 3))
+    stages = [stage, {"type": "fixed", "mask_probability": 0.5}]
+    settings = {"corpus": tmp_path, "tokenizer": tokenizers["byte_level"], "block_size": 32}
+    provider = provider_for("char_diffusion", **settings, unmasking_stages=stages)
+    rows, meta = rows_of(provider, 100), provider.own_meta
+    picked, is_end, own = rows["y"] != -100, restored(rows) == meta["eos_token_id"], rows["stage"] == 0
+    assert abs(picked[own][is_end[own]].float().mean() - picked[own].float().mean()) < 0.05
+    assert not picked[~own][is_end[~own]].any()
+
+
 def test_curriculum_follows_the_controls_in_train_only():
     provider = load_provider(load_config("char_diffusion_complex", ["use_all_stages_for_training=false"]))
     assert rows_of(provider)["stage"].unique().tolist() == [0]

@@ -2,15 +2,15 @@ import json
 import logging
 import random
 import re
-from itertools import groupby
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
 import trl_reference
+from chats import END, chat
 from small_tokenizers import CHATML, load
-from support import metrics, provider_for, rows_of, until
+from support import metrics, rows_of, until
 from tokenizers import normalizers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,47 +20,7 @@ from batchspool.producers.chat.conversations import parse_record
 from batchspool.producers.chat.offsets import ChatTokenizer
 from batchspool.producers.chat.template import ChatTemplate, Rendered
 
-END = "<|im_end|>"
 QWEN = trl_reference.FOLDER / "qwen2_5.jinja"
-
-
-def chat(*texts):
-    roles = ["user", "assistant"] * len(texts)
-    return {"messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]}
-
-
-@pytest.fixture(scope="module")
-def tokenizer(chat_model):
-    return AutoTokenizer.from_pretrained(chat_model)
-
-
-@pytest.fixture
-def prepared(tmp_path, chat_model):
-    """Return a provider that trains on `records`, or on a file."""
-
-    def prepare(records, **settings):
-        if isinstance(records, list):
-            (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, records)))
-            records = tmp_path / "chats.jsonl"
-        (tmp_path / "val.jsonl").write_text(json.dumps(chat("Q", "A")))
-        corpora = {"corpus": records, "val_corpus": tmp_path / "val.jsonl", "tokenizer": chat_model}
-        return provider_for("chat_sft", **{"block_size": 600, "packing": "none", **corpora, **settings})
-
-    return prepare
-
-
-@pytest.fixture
-def seen(prepared, tokenizer):
-    """Return one record's text, and its stretches that carry a loss."""
-
-    def look(record, **settings):
-        batch = prepared([record] if isinstance(record, dict) else record, **settings).batch("train", 0)
-        ids, labels = batch["input_ids"][0], batch["labels"][0]
-        assert ((labels == ids) | (labels == -100)).all()
-        runs = [list(run) for scored, run in groupby(labels.tolist(), lambda n: n != -100) if scored]
-        return tokenizer.decode(ids[batch["attention_mask"][0] == 1]), list(map(tokenizer.decode, runs))
-
-    return look
 
 
 def test_masks_agree_with_trls_marked_templates_and_label_nobody_elses_text():
@@ -199,7 +159,10 @@ def test_what_a_template_leaves_out_is_refused_or_counted(prepared):
         chat("Q", "A") | {"tools": trl_reference.TOOLS},
         {"messages": [question, reply | {"reasoning": "Hm"}]},
     ]
-    assert prepared(records).own_meta["preparation"]["partly_printed"] == 2
+    for record, what in zip(records, ["the tools' definitions", "the last reply's reasoning"], strict=True):
+        with pytest.raises(BatchspoolError, match=f"does not print {what}.*allow_unprinted"):
+            prepared([record], bad_records="skip")
+    assert prepared(records, allow_unprinted=True).own_meta["preparation"]["partly_printed"] == 2
     with pytest.raises(BatchspoolError, match="drops some of this conversation's system messages"):
         prepared(
             [{"messages": [SYSTEM, question, SYSTEM, reply]}],
@@ -254,7 +217,7 @@ def test_bad_chat_is_named(prepared, record, message):
         ("{{ messages | map(attribute='content') | join }}", "its turns cannot be found"),
         ("{% for m in messages %}{{ m.content }}{% endfor %}", "could never learn to stop"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        (None, "there is none. Set chat_template"),
+        (None, "there is none, .*Set chat_template"),
     ],
 )
 def test_bad_template_is_refused(prepared, tmp_path, tokenizers, source, message):
@@ -279,7 +242,7 @@ def test_cache_is_rebuilt_by_every_change_that_matters_and_by_no_other(
     assert rebuilds()
     assert not rebuilds(seed=1, packing="greedy", batch_size=3)
     assert all([rebuilds(text="Other"), rebuilds(template=f"x{CHATML}"), rebuilds(block_size=99)])
-    monkeypatch.setattr(chat_provider, "MASKING_VERSION", 0)
+    monkeypatch.setattr(chat_provider, "PREPARATION_VERSION", 0)
     assert rebuilds()
 
 

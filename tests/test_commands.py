@@ -36,6 +36,24 @@ def test_two_terminals_work_in_either_order_on_a_fresh_and_on_a_used_queue(cli, 
     )
 
 
+def test_trainer_with_no_config_follows_the_live_producers_and_never_picks_among_them(
+    cli, finished, tmp_path
+):
+    cli("produce", "char_diffusion", *TINY, "--set=train.max_steps=2").says("Producing")
+    late = cli("produce", "char_diffusion", *TINY, "--set=train.max_steps=5").says("Producing")
+    assert "the producers disagree: train.max_steps is 2" in finished("train", fails=True)
+    finished("train", "--set=train.max_steps=3", "--out=settled")
+    assert metrics(tmp_path / "settled")[-1]["step"] == 3
+    late.kill()
+    finished("train", "--out=alone")
+    assert metrics(tmp_path / "alone")[-1]["step"] == 2
+
+    (tmp_path / "mine.toml").write_text('provider = "char_diffusion"')
+    cli("produce", "mine.toml", *TINY, "--set=train.max_steps=2").says("Producing")
+    assert "called char_diffusion and mine" in finished("train", fails=True)
+    assert "in out/char_diffusion-" in finished("train", "char_diffusion", *TINY, "--set=train.max_steps=1")
+
+
 def test_trainer_that_is_killed_or_stopped_ends_like_an_unbroken_one(cli, finished, tmp_path):
     cli("produce", "char_diffusion_complex", *TINY)
     options = [

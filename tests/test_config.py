@@ -24,12 +24,23 @@ def test_overrides_are_toml_values_or_else_strings():
     assert config.train == {"max_steps": 200}
 
 
+@pytest.mark.parametrize("name", ["1.10", "1_000", "0x10", "1e3", "+1", "2024-01-01", "true", "1#a", "12"])
+def test_name_that_looks_like_a_number_or_a_date_is_read_as_typed(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    _, settings = resolve(load_config("causal_lm", [f"corpus={name}", f"text_field={name}"]))
+    assert (settings.corpus, settings.text_field) == ((str(tmp_path / name),), name)
+    _, settings = resolve(load_config("mixture", [f"sources.0.val_corpus={name}"]))
+    assert settings.sources[0].settings.val_corpus == (str(tmp_path / name),)
+
+
 @pytest.mark.parametrize(
     ("source", "overrides", "message"),
     [
         ("char_difusion", [], "Did you mean 'char_diffusion'"),
         ("char_diffusion", ["batch_sise=3"], "Did you mean 'batch_size'"),
         ("char_diffusion", ["batch_size=0"], "batch_size: .* greater than or equal to 1, not 0"),
+        ("char_diffusion", ["corpus=[1.10]"], "1.1 was not read as a name. Put it in quotes"),
+        ("char_diffusion", ["tokenizer_revision=v1"], "only on a tokenizer that is named on the hub"),
         ("char_diffusion", ["batch_size"], "KEY=VALUE"),
         ("char_diffusion", ["batch_size.a=1"], "cannot set batch_size.a"),
         ("char_diffusion", ["provider=nothing.py:A"], "does not exist"),

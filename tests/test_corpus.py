@@ -1,8 +1,9 @@
 """Files as people save them, and what becomes of them."""
 
+import glob
 import gzip
 import json
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,8 @@ from support import provider_for, rows_of
 from batchspool.consumer import TextCodec
 from batchspool.producers import BatchspoolError, CorpusError
 from batchspool.producers.corpus import CorpusSettings, Shape, blocks, open_corpus, prepare, readers
+from batchspool.producers.corpus.sources import list_files
+from batchspool.producers.disk import files_under
 
 DOCUMENTS = [f"Document {n}\nnaïve 😀 \u2028 {'word ' * n}end" for n in range(30)]
 JSONL = "".join(
@@ -57,6 +60,16 @@ FORMS = {
     "gzip": {"a.json.GZ": gzip.compress(BOM + JSONL.encode())},
     "array": {"a.json": "\n" + json.dumps([{"text": d} for d in DOCUMENTS], indent=2)},
     "parquet": {"a.Parquet": parquet(other=list(range(30)), text=DOCUMENTS)},
+    "a data set's folder": {
+        "data/train-00000-of-00001.parquet": parquet(text=DOCUMENTS),
+        "README.md": "---\nlicense: mit\n---\n# A data set",
+        **dict.fromkeys(["LICENSE", "CITATION.cff", "data/data.py", "dataset_infos.json"], "{}"),
+    },
+    "numbered shards": {
+        "train.jsonl-00000-of-00003": "",
+        "train.jsonl-00001-of-00003.gz": gzip.compress(JSONL[: JSONL.index('{"id": 9')].encode()),
+        "train.jsonl.gz.2": gzip.compress(JSONL[JSONL.index('{"id": 9') :].encode()),
+    },
     "files": AS_FILES | {".git/HEAD": "x", "0/.DS_Store": b"\0", "Thumbs.db": b"\0", "empty.txt": ""},
     "files from Windows": {
         n: BOM + d.replace("\n", "\r\n").encode() for n, d in reversed(AS_FILES.items())
@@ -80,6 +93,51 @@ def test_globs_and_lists_name_each_file_once(tmp_path):
         == read([folder / "0", f"{folder}/*", folder / "2/29.txt"])
         == read(folder)
     )
+
+
+@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "*/**/*.txt", "**/**/*.txt"])
+def test_links_in_a_circle_or_to_the_same_files_change_nothing(tmp_path, pattern):
+    folder = write(tmp_path / "src", AS_FILES)
+    clean = read(folder)
+    (folder / "1/loop").symlink_to("..")
+    if not pattern.startswith("*/"):
+        (folder / "00_latest").symlink_to("2")
+    assert read(folder / pattern) == clean
+    (folder / "0/loop").symlink_to(folder)
+    (folder / "2/again.txt").symlink_to("../0/00.txt")
+    assert read(folder / pattern) == clean
+
+
+def test_links_to_what_is_elsewhere_or_hidden_are_followed_once(tmp_path):
+    folder, names = tmp_path / "src", {"0": "../elsewhere/0", "1": ".store/1", "2": "../elsewhere/2"}
+    for root in ("elsewhere", "src/.store"):
+        write(tmp_path / root, AS_FILES)
+    for name, target in (names | {"3": names["0"]}).items():
+        (folder / name).symlink_to(target)
+    assert read(folder) == read(folder / "**/*.txt") == read(tmp_path / "elsewhere")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_globs_without_links_match_as_pythons_do(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    paths = ["/".join(rng.choice(["a", "a-b", "b", ".h"], rng.integers(4))) for _ in range(40)]
+    write(
+        tmp_path,
+        {f"./{path}/{rng.choice(['a', 'z', '.z'])}.{rng.choice(['py', 'c'])}": "" for path in paths},
+    )
+    for pattern in ["**", "**/*.py", "*/**", "**/a/*", "a*/**/[az].c", "**/b/**/*.py", "**/.z*", "?/*"]:
+        found = sorted(tmp_path / name for name in glob.glob(pattern, root_dir=tmp_path, recursive=True))
+        if wanted := list(dict.fromkeys(file for match in found for file in files_under(match))):
+            assert list_files([str(tmp_path / pattern)]).files == wanted
+
+
+def test_readme_is_text_among_text_files_and_when_it_is_named(tmp_path):
+    folder = write(tmp_path, AS_FILES | {"README.md": "Read me"})
+    assert "Read me" in chain(*read(folder).values())
+    write(folder, {"a.jsonl": JSONL})
+    assert "Read me" not in chain(*read(folder).values())
+    assert "Read me" in chain(*read(folder, corpus_format="text").values())
+    assert "Read me" in chain(*read([folder / "a.jsonl", folder / "README.md"]).values())
 
 
 def test_other_encodings_and_fields_are_settings(tmp_path):
@@ -136,8 +194,11 @@ def test_no_document_is_lost_or_in_both_splits_however_the_work_is_divided(tmp_p
         ("a.parquet", parquet(body=["a"]), "a.parquet, row 1: there is no field 'text'.*body"),
         ("a.parquet", b"PAR1 not really", "a.parquet is not a readable Parquet file"),
         ("a.bin", b"\1\0\2\0", "a.bin holds token ids. Set `tokenizer`"),
+        ("a.jsonl.txt", JSONL, "a.jsonl.txt is named like a text file, but starts with a JSON record"),
+        ("part-00000", json.dumps({"text": ENGLISH}), "starts with a JSON record"),
+        ("a.csv-00000-of-00001", "text\nhello", "is a table"),
     ],
-    ids=range(20),
+    ids=range(23),
 )
 def test_bad_file_is_named_with_its_line_and_the_cause(tmp_path, name, content, message):
     with pytest.raises(CorpusError, match=message):
@@ -246,7 +307,7 @@ def test_special_tokens_and_padding_are_never_selected_or_used_as_replacements(t
 
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_aligned_rows_hold_as_many_whole_lines_as_fit(tmp_path, split):
-    lines = [f"{n:03}{'.' * (n % 19)}\n" for n in range(300)]
+    lines = [f"{n:03}{'.' * (n % 17)}\n" for n in range(300)]
     folder = write(tmp_path, {f"{n:03}.txt": "".join(lines[n : n + 10]) for n in range(0, 300, 10)})
     provider = provider_for("char_diffusion", corpus=folder, block_size=20, align_to_lines=True)
     rows, codec = rows_of(provider, 50, split), TextCodec(provider.own_meta)
@@ -256,7 +317,20 @@ def test_aligned_rows_hold_as_many_whole_lines_as_fit(tmp_path, split):
     ):
         text = codec.decode(row[:length].tolist())
         room = whole[whole.index(lines[int(text[:3])]) :][:20]
-        assert text == (room[: room.rfind("\n") + 1] or room)
+        assert text == room[: room.rfind("\n") + 1]
+
+
+def test_line_longer_than_a_row_goes_on_in_further_rows(tmp_path):
+    letters = map(chr, range(0x4E00, 0x5000))
+    lines = ["".join(next(letters) for _ in range(n)) + "\n" for n in (3, 7, 8, 20, 2, 15)]
+    files = write(tmp_path, {"a.txt": "".join(lines), "b.txt": "held out"})
+    corpora = {"corpus": files / "a.txt", "val_corpus": files / "b.txt"}
+    provider = provider_for("char_diffusion", **corpora, align_to_lines=True)
+    rows, codec = rows_of(provider, 50), TextCodec(provider.own_meta)
+    restored = zip(torch.where(rows["y"] == -100, rows["x"], rows["y"]), rows["length"], strict=True)
+    a, b, c, d, e, f = lines
+    wanted = {a, b, c[:8], c[8:], d[:8], d[8:16], d[16:] + e, e, f[:8], f[8:]}
+    assert {codec.decode(row[:length].tolist()) for row, length in restored} == wanted
 
 
 @pytest.mark.parametrize("header", [[], [20240801, 7, *[0] * 254]])

@@ -37,6 +37,17 @@ def test_causal_lm_makes_every_token_a_target_once_an_epoch(tmp_path):
         assert sorted(epoch[epoch != -100].tolist()) == list(range(1, 200))
 
 
+@pytest.mark.parametrize("tokens", [223, 224, 230])
+def test_drop_last_leaves_no_row_with_a_missing_label(tmp_path, tokens):
+    np.save(tmp_path / "a.npy", np.arange(tokens))
+    provider = provider_for("causal_lm", corpus=tmp_path / "a.npy", vocab_size=tokens, drop_last=True)
+    for split, count in provider.own_meta["rows_per_epoch"].items():
+        rows, ids = rows_of(provider, 10, split), provider.tokens_of(split).tolist()
+        assert torch.equal(rows["x"] + 1, rows["y"])
+        assert count == (len(ids) - 1) // 8
+        assert sorted(rows["y"][:count].flatten().tolist()) == ids[1 : 1 + 8 * count]
+
+
 def fim(folder, documents, **settings):
     folder.mkdir(exist_ok=True)
     for number, document in enumerate(documents):
@@ -140,17 +151,19 @@ def test_header_tokens_have_ranges_of_their_own_after_pad(tmp_path):
 
 
 def test_trainer_learns_a_gap_that_only_later_text_gives_away_and_not_an_unknowable_one(finished, tmp_path):
-    """In `c=C;d.`, only the capital tells the letter before it, and nothing tells the digit."""
+    """In `c=C;dddddd.`, only the capital tells the letter before it, and nothing tells the digits."""
     rng = np.random.default_rng(0)
-    pairs = zip(rng.choice(list("abcd"), 4000), rng.integers(4, size=4000), strict=True)
+    pairs = zip(
+        rng.choice(list("abcd"), 4000), map("".join, rng.choice(list("0123"), (4000, 6))), strict=True
+    )
     lines = [f'{{"text": "{letter}={letter.upper()};{digit}.", "n": 0}}' for letter, digit in pairs]
     for name in ("train", "val"):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines[name == "val" :: 2]))
-    options = ["--set=corpus=train.jsonl", "--set=val_corpus=val.jsonl", "--set=block_size=8", *TINY_MODEL]
+    options = ["--set=corpus=train.jsonl", "--set=val_corpus=val.jsonl", "--set=block_size=12", *TINY_MODEL]
     options += ["--set=train.max_steps=400", "--set=train.width=32", "--set=train.eval_batches=50"]
     finished("run", "fim_single_gap", *options, "--out=out")
     last, chance = metrics(tmp_path / "out")[-1], np.log(4)
-    # Of six gaps one stays at chance. From left to right two do: the letter as well.
-    assert last["val_gap_loss"] == pytest.approx(chance / 6, abs=0.03)
-    assert last["val_causal_loss"] == pytest.approx(2 * chance / 6, abs=0.03)
-    assert finished("sample", "--prompt=_=C;1", "--temperature=0") == "c=C;1\n"
+    # Of eleven gaps six stay at chance. From left to right seven do: the letter as well.
+    assert last["val_gap_loss"] == pytest.approx(6 * chance / 11, abs=0.03)
+    assert last["val_causal_loss"] == pytest.approx(7 * chance / 11, abs=0.03)
+    assert finished("sample", "--prompt=_=C;130201", "--temperature=0") == "c=C;130201\n"

@@ -8,7 +8,7 @@ import lightning
 import pytest
 import torch
 import transformers
-from support import ROOT, TESTS, config, rows_of
+from support import ROOT, TESTS, config, rows_of, take
 
 from batchspool.consumer import call_model
 from batchspool.consumer.hugging_face import QueueTrainer
@@ -101,41 +101,60 @@ def test_producers_corrupt_text_with_the_guesses_of_the_newest_checkpoint(produc
     assert torch.equal(steered[0]["y"], plain["y"])
 
 
+QUIET = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
+
+
+class Recording(lightning.LightningModule):
+    def __init__(self, seen):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.ones(())), seen
+
+    def training_step(self, batch):
+        self.seen.append(int(batch["index"][0]))
+        return self.weight**2
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
 def test_lightning_checkpoint_taken_after_validating_keeps_the_position(producer, queue, tmp_path):
-    seen = []
-
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(()))
-
-        def training_step(self, batch):
-            seen.append(int(batch["index"][0]))
-            return self.weight**2
-
-        def validation_step(self, batch):
-            pass
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters())
-
     producer(config())
-    options = {"accelerator": "cpu", "logger": False, "enable_checkpointing": False}
-    first, data = lightning.Trainer(max_steps=3, **options), QueueDataModule(queue, eval_batches=1)
-    first.fit(Module(), data)
+    seen = []
+    first, data = lightning.Trainer(max_steps=3, **QUIET), QueueDataModule(queue, eval_batches=1)
+    first.fit(Recording(seen), data)
     first.validate(first.lightning_module, data)
     first.save_checkpoint(tmp_path / "a.ckpt")
-    lightning.Trainer(max_steps=5, **options).fit(
-        Module(), QueueDataModule(queue), ckpt_path=tmp_path / "a.ckpt"
+    lightning.Trainer(max_steps=5, **QUIET).fit(
+        Recording(seen), QueueDataModule(queue), ckpt_path=tmp_path / "a.ckpt"
     )
     assert seen == [0, 1, 2, 3, 4]
 
 
+def test_consumer_given_straight_to_lightning_resumes_with_the_next_batch(producer, consumer, tmp_path):
+    producer(config())
+    seen = []
+    first = lightning.Trainer(max_steps=3, limit_val_batches=0, **QUIET)
+    first.fit(Recording(seen), consumer())
+    first.save_checkpoint(tmp_path / "a.ckpt")
+    second = lightning.Trainer(max_steps=5, limit_val_batches=0, **QUIET)
+    second.fit(Recording(seen), data := consumer(), ckpt_path=tmp_path / "a.ckpt")
+    assert seen == [0, 1, 2, 3, 4]
+    assert data
+    with pytest.raises(TypeError, match="endless"):
+        len(data)
+
+
+@pytest.mark.parametrize("options", [{}, {"world_size": 2}])
+@pytest.mark.parametrize("taken", [0, 1])
 def test_consumer_made_before_the_ranks_started_refuses_to_give_them_all_the_same_batches(
-    producer, consumer, monkeypatch
+    producer, consumer, monkeypatch, taken, options
 ):
     producer(config())
-    data = consumer()
+    data = consumer(**options)
+    take(data, taken)
     for name, answer in [("is_initialized", True), ("get_rank", 1), ("get_world_size", 2)]:
         monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
     with pytest.raises(ConfigError, match="created before torch.distributed started"):

@@ -1,15 +1,23 @@
 """`DataProviderBase`: seeding, checking, narrowing and fingerprints."""
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import config, plain, provider_for, take
+from support import config, needs_cuda, plain, provider_for, take
 
-from batchspool.producers import ConfigError, DataProviderBase, ProviderError, produce, stream_of
+from batchspool.producers import (
+    ConfigError,
+    DataProviderBase,
+    ProviderError,
+    produce,
+    randomness,
+    stream_of,
+)
 
 
 def returning(batches, schema=None):
@@ -83,6 +91,41 @@ def test_use_without_a_queue_leaves_the_callers_generators_alone():
         return random.random(), np.random.rand(), torch.rand(1).item()  # noqa: NPY002
 
     assert draws(lambda: provider_for("Assorted").batch("train", 3)) == draws(lambda: None)
+
+
+@pytest.mark.parametrize("starts_cuda", [False, True])
+def test_callers_seed_for_a_cuda_that_has_not_started_is_kept(monkeypatch, starts_cuda):
+    """torch's own queue of seeds is used. Only the device behind it is made up."""
+    generator, started = torch.Generator(), []
+    monkeypatch.setattr(randomness, "_has_cuda", lambda: True)
+    monkeypatch.setattr(torch.cuda, "_lazy_seed_tracker", type(torch.cuda._lazy_seed_tracker)())
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(started))
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    monkeypatch.setattr(torch.cuda.random, "device_count", lambda: 1)
+
+    def start_cuda():
+        started.append(True)
+        for apply_seed, _ in filter(None, torch.cuda._lazy_seed_tracker.get_calls()):
+            apply_seed()
+
+    class Starting(DataProviderBase):
+        def setup(self):
+            if starts_cuda:
+                start_cuda()
+
+    torch.cuda.manual_seed_all(1234)
+    Starting()
+    if not starts_cuda:
+        start_cuda()
+    assert generator.initial_seed() == 1234
+
+
+@needs_cuda
+def test_callers_seed_reaches_a_real_device(command):
+    program = (
+        "import support, torch; torch.manual_seed(7); support.provider_for('Assorted').batch('val', 0)"
+    )
+    assert command(sys.executable, "-c", f"{program}; print(torch.cuda.initial_seed())").succeeds() == "7\n"
 
 
 ROW = {"x": np.zeros((2, 3), np.int64)}

@@ -106,16 +106,22 @@ def test_state_of_another_stream_is_refused_with_a_way_on(producer, consumer):
     assert take(data, 3) == expected(NEW, range(5, 8))
 
 
-@pytest.mark.parametrize("change", [{"first": 7, "late": 7}, {"late": 7}])
-def test_edited_code_discards_the_files_and_the_trainer_carries_on(edit, producer, consumer, queue, change):
+def test_edited_code_discards_the_files_and_the_trainer_carries_on(edit, producer, consumer, queue):
     old, data = producer(edit()), consumer()
     take(data, 1)
     until(lambda: indexes(queue) == [0, 1, 2])
-    assert "another version of the provider's code" in producer(edit(**change)).failure()
+    assert "another version of the provider's code" in producer(edit(late=7)).failure()
     old.kill()
-    producer(edit(**change)).serving()
+    producer(edit(late=7)).serving()
     data.seek("train", 8)
     assert data.get_batch("train")["x"].unique().tolist() == [7]
+
+
+def test_edit_that_changes_the_first_files_is_refused_under_a_running_trainer(edit, producer, consumer):
+    old, data = producer(edit()), consumer()
+    take(data, 1)
+    old.kill()
+    assert "gave other batches for a running trainer" in producer(edit(first=7)).failure()
 
 
 def test_config_does_not_bind_to_files_of_older_code(edit, producer, consumer):
@@ -137,7 +143,7 @@ def test_changed_schema_is_refused_only_under_a_running_trainer(edit, producer, 
 
 def test_provider_that_differs_between_processes_cannot_join_itself(producer):
     producer(config("UnseededTable")).serving()
-    assert "same code and settings gave other batches" in producer(config("UnseededTable")).failure()
+    assert "the code is the same, so the provider depends on" in producer(config("UnseededTable")).failure()
 
 
 def test_someone_elses_meta_pkl_is_kept(producer, queue):

@@ -89,6 +89,30 @@ def test_schedule_and_steering_change_the_weights_at_a_batch_and_skip_or_repeat_
     assert rows_of(provider, 3, "val")["source"].bincount().tolist() == [10, 10, 10]
 
 
+@pytest.mark.parametrize("rows", [1, 4, 10])
+def test_source_with_few_rows_in_a_file_gets_every_stage_equally_often(rows):
+    stages = load_config("char_diffusion_complex").stream["unmasking_stages"]
+    sources = [{"name": "rare", "weight": rows}, {"name": "usual", "weight": 200 - rows}]
+    each = {"provider": "char_diffusion", "unmasking_stages": stages}
+    found = rows_of(provider_for("mixture", each=each, sources=sources, batches_per_file=100), 9)
+    assert found["stage"][found["source"] == 0].bincount().tolist() == [rows] * 9
+
+
+@pytest.mark.parametrize(("second", "keeps_its_order"), [(1000, False), (1100, False), (3000, True)])
+def test_sources_of_about_one_length_are_shuffled_differently(tmp_path, second, keeps_its_order):
+    sources = [{"corpus": tmp_path / f"{n}.npy"} for n in range(2)]
+    np.save(sources[0]["corpus"], np.arange(1000))
+    np.save(sources[1]["corpus"], 1000 + np.arange(second))
+    mixed = provider_for("mixture", each={"provider": "causal_lm", "vocab_size": 4000}, sources=sources)
+    rows = rows_of(mixed, 20)
+    starts = [rows["x"][rows["source"] == n, 0] for n in range(2)]
+    alone = [
+        rows_of(provider_for("causal_lm", **source, vocab_size=4000), 10)["x"][:, 0] for source in sources
+    ]
+    assert (starts[0] == starts[1] - 1000).float().mean() < 0.1
+    assert [torch.equal(*pair) for pair in zip(starts, alone, strict=True)] == [True, keeps_its_order]
+
+
 def test_bad_weights_fail_only_the_trainer_that_sent_them(producer, consumer):
     producer(config("mixture", **NUMBERS))
     data = consumer()

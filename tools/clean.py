@@ -17,7 +17,9 @@ from ..common.layout import CURSORS, DRAFTS, FAILURES, MEMBERS, SPLITS, QueueDir
 from ..common.members import Roster
 from ..common.meta import META
 
-_ENTRY = re.compile(r"(corpus|words|chats|rows|text|tokenizer)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8}\.draft)?")
+_ENTRY = re.compile(
+    r"(corpus|words|chats|rows|leaks|text|tokenizer|loaded)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8}\.draft)?"
+)
 _MEMO = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{8}\.draft)")
 
 
@@ -65,7 +67,7 @@ def _remove(paths: list[Path], folders_if_empty: list[Path]) -> int:
     freed = 0
     for path in paths:
         is_folder = path.is_dir() and not path.is_symlink()
-        freed += sum(file.lstat().st_size for file in (path.iterdir() if is_folder else [path]))
+        freed += sum(file.lstat().st_size for file in (path.rglob("*") if is_folder else [path]))
         shutil.rmtree(path) if is_folder else path.unlink()
     for folder in folders_if_empty:
         with suppress(OSError):

@@ -52,7 +52,7 @@ def inspect_config(
     file_idx = index // provider.config.batches_per_file
     tensors = build(provider, split, file_idx, controls)
     metadata = {
-        "fingerprint": provider.stream(provider.config).fingerprint,
+        "fingerprint": provider.loaded_stream().fingerprint,
         "controls": dict(controls),
         "split": split,
         "file_idx": file_idx,

@@ -1,4 +1,4 @@
-"""The reference trainer. It uses nothing of the queue but `DatasetConsumer`."""
+"""The reference trainer. It takes its batches through `DatasetConsumer` alone, as yours would."""
 
 import logging
 import math
@@ -14,9 +14,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ..common.errors import ConfigError
 from ..common.signals import uninterrupted
 from ..consumer import DatasetConsumer, Stream
-from .checkpoints import RunDir
+from .checkpoints import CHECKPOINT, RunDir
 from .curriculum import Curriculum
 from .display import Display, Meter
+from .inheritance import inherit
 from .ranks import choose_device, gather, process_group
 from .settings import TrainSettings, check_settings, with_preset
 from .tasks import Task, build_task
@@ -30,27 +31,35 @@ def train(
     table: Mapping[str, Any],
     stream: Stream | None = None,
     *,
-    inherit: bool = False,
+    name: str | None = None,
 ) -> Path | None:
     """Train on a queue, going on from the checkpoint in `out` if there is one.
 
-    `table` is `[train]`; with `inherit` it adds to the producer's. Returns the run's directory on rank 0.
+    `table` is the `[train]` of the config called `name`. With no name, it adds to the producers' own.
+    Returns the run's directory on rank 0.
     """
     timeout_s = check_settings(table).timeout_s
     with DatasetConsumer(queue, timeout_s=timeout_s, stream=stream) as first:
         # Held open, so that no other stream can take the queue over in the meantime.
         meta = first.meta
-        table = {**meta["train"], **table} if inherit else table
+        if name is None:
+            table, name = inherit(queue, meta, table, out)
         device = choose_device(check_settings(table).device)
         settings = with_preset(table, meta.get("training_type"), on_cuda=device.type == "cuda")
         stream = Stream(meta["stream"])
         data = DatasetConsumer(queue, device=device, timeout_s=settings.timeout_s, stream=stream)
         meta = data.meta
-    run = RunDir(out or Path("out", f"{meta['name']}-{meta['fingerprint'][:8]}"), writes=data.rank == 0)
+    run = RunDir(out or _default_out(name, meta), writes=data.rank == 0)
     with data, process_group(device), run.locked():
         torch.manual_seed(settings.seed)
         Training(build_task(meta, settings).to(device), data, run).finish()
     return run.path if data.rank == 0 else None
+
+
+def _default_out(name: str, meta: Mapping[str, Any]) -> Path:
+    """Return `out/<name>-<fingerprint>`, unless the run was begun under the producer's name."""
+    own, producers = (Path("out", f"{n}-{meta['fingerprint'][:8]}") for n in (name, meta["name"]))
+    return producers if (producers / CHECKPOINT).exists() and not own.exists() else own
 
 
 class Training:

@@ -1,181 +1,175 @@
-"""Turn the record shapes that people have into one: OpenAI's. Problems raise `ValueError`."""
+"""Turn the record shapes that people have into one conversation. Problems raise `ValueError`."""
 
-import json
+import re
 from typing import Any, NamedTuple
 
-Message = dict[str, Any]
-
-ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "bard", "bing"), "assistant"),
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
-    "function_call": "function_call",
-}
-
+from .fields import RECORD_FIELDS, FieldError, Fields, as_list, parsed, take_weights
+from .messages import Message, Turn, read_tool, read_turns, text_of
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-_REPLY = ("output", "completion", "response")
-_ARGUMENTS = ("arguments", "args", "parameters", "input")
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_PREFERENCE = re.compile(r"(chosen|rejected|(non_)?preferred)(_(response|messages|output|completion))?")
 
 
 class Conversation(NamedTuple):
-    messages: list[Message]
-    tools: list[Any] | None
-    trained: list[bool]
-    """For each message, whether it is a reply that should carry a loss."""
+    turns: list[Turn]
+    tools: list[Any] | None = None
+    arguments: dict[str, Any] | None = None
+    """For the chat template."""
+    is_completion: bool = False
+    """It was a text and its continuation, which need no template."""
+    is_bad: bool = False
+    """It is marked as an example of what not to say."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [turn.message for turn in self.turns]
 
     def only_last_reply(self) -> "Conversation":
-        replies = [number for number, message in enumerate(self.messages) if message["role"] == "assistant"]
-        return self._replace(
-            trained=[trained and n == replies[-1] for n, trained in enumerate(self.trained)]
+        last = max((n for n, m in enumerate(self.messages) if m["role"] == "assistant"), default=0)
+        return self._replace(turns=_as_context(self.turns[:last]) + self.turns[last:])
+
+    def up_to_last_trained(self) -> "Conversation":
+        last = max(number for number, turn in enumerate(self.turns) if turn.trained)
+        return self._replace(turns=self.turns[: last + 1])
+
+
+class _Record:
+    """A record's fields. Each is taken out as it is honoured, so that the rest can be judged."""
+
+    def __init__(self, record: dict[str, Any], fields: Fields) -> None:
+        self.rest = fields.given(record)
+        self.mapped = fields.take_mapped(self.rest, RECORD_FIELDS)
+        self.taken: dict[str, Any] = {}
+
+    def name_of(self, field: str) -> str | None:
+        if field in self.mapped:
+            return field
+        names = [name for name in RECORD_FIELDS[field] if name in self.rest]
+        return next((name for name in names if self.rest[name] != ""), names[0]) if names else None
+
+    def take(self, field: str, default: Any = None) -> Any:
+        if (name := self.name_of(field)) is None:
+            return default
+        self.taken[field] = (self.mapped if field in self.mapped else self.rest).pop(name)
+        return self.taken[field]
+
+
+def parse_record(raw: Any, fields: Fields | None = None) -> Conversation:
+    """Return a record's conversation. `fields` has the user's `columns`, and hears of any metadata."""
+    if not isinstance(raw, dict):
+        raise ValueError(f"expected an object, not {type(raw).__name__}")
+    fields = fields or Fields()
+    if len(raw) == 1 and type(raw.get("messages")) is list and "messages" not in fields.ignored:
+        return Conversation(read_turns(raw["messages"], fields))  # The usual record, without the search.
+    record = _Record(raw, fields)
+    _refuse_other_kinds(record.rest)
+    is_completion = record.name_of("prompt") == "prompt" and not record.name_of("messages")
+    turns = _turns(record, fields, raw)
+    if not (turns and turns[0].message["role"] == "system") and (system := record.take("system")):
+        turns = read_turns([{"role": "system", "content": system}], fields) + turns
+    if turns and turns[-1].message["role"] == "assistant" and (thought := record.take("reasoning")):
+        if turns[-1].message.setdefault("reasoning_content", text := text_of(thought, fields)) != text:
+            raise FieldError("both the record and its last reply have reasoning")
+        turns[-1].message["thinking"] = text
+    tools = [tool for key in ("tools", "functions") for tool in as_list(record.take(key) or [], key)]
+    arguments = parsed(record.take("template_arguments") or {}, "the template's arguments")
+    if not isinstance(arguments, dict):
+        raise ValueError(f"the template's arguments must be an object, not {type(arguments).__name__}")
+    chat = Conversation(
+        turns,
+        list(map(read_tool, tools)) or None,
+        fields.given(arguments),
+        is_completion and len(turns) == 2 and isinstance(record.taken["prompt"], str),
+        _is_bad(record),
+    )
+    chat = chat.only_last_reply() if _flag(record, "only_last", False) else chat
+    if rest := record.rest | record.mapped:
+        fields.settle(
+            {name: v for name, v in rest.items() if not _repeats(v, name, record, chat)}, "the record"
+        )
+    return chat
+
+
+def _refuse_other_kinds(rest: dict[str, Any]) -> None:
+    if media := [key for key in _MEDIA if rest.get(key)]:
+        raise ValueError(f"it has `{media[0]}`, and only text can be trained on")
+    if pair := [key for key in rest if _PREFERENCE.fullmatch(key) and rest[key]]:
+        raise FieldError(
+            f"it has `{pair[0]}`, so it is a preference pair. Those are for chat_dpo, which this release "
+            "lacks. To fine-tune on the better answers alone, set "
+            'columns = { completion = "chosen", ignore = ["rejected"] } with the names in your file.'
         )
 
 
-def parse_record(record: Any) -> Conversation:
-    if not isinstance(record, dict):
-        raise ValueError(f"expected an object, not {type(record).__name__}")
-    given_keys, record = record.keys(), _without_nulls(record)
-    if media := [key for key in _MEDIA if record.get(key)]:
-        raise ValueError(f"it has `{media[0]}`, and only text can be trained on")
-    turns, context = _turns(record, given_keys - record.keys())
-    if record.get("system") and not (turns and _role(turns[0]) == "system"):
-        turns, context = [{"role": "system", "content": record["system"]}, *turns], context + 1
-    if not turns:
-        return Conversation([], None, [])
-    messages = [_message(turn) for turn in turns]
-    trained = [
-        _is_weighted(turn) and message["role"] == "assistant" and number >= context
-        for number, (turn, message) in enumerate(zip(turns, messages, strict=True))
-    ]
-    tools = _list(record.get("tools") or [], "tools")
-    tools += [
-        {"type": "function", "function": f} for f in _list(record.get("functions") or [], "functions")
-    ]
-    return Conversation(messages, tools or None, trained)
-
-
-def _turns(record: dict[str, Any], null_keys: set[str]) -> tuple[list[Any], int]:
-    """Return a record's turns, and how many of them are only a prompt."""
-    reply = next((record[key] for key in _REPLY if key in record), None)
-    is_turns = isinstance(reply, list) and all(
-        isinstance(turn, dict) and "type" not in turn for turn in reply
+def _turns(record: _Record, fields: Fields, raw: dict[str, Any]) -> list[Turn]:
+    if record.name_of("messages"):
+        turns = read_turns(as_list(record.take("messages"), "messages"), fields)
+        is_answered = not turns or turns[-1].message["role"] == "assistant"
+        return turns if is_answered else _answered(turns, record, fields)
+    asked = record.name_of("prompt")
+    if asked is None or not record.name_of("completion"):
+        nulls = sorted(key for key, value in raw.items() if value is None or value != value)
+        raise (ValueError if nulls else FieldError)(
+            f"the fields {[key for key in raw if key not in nulls]}"
+            f"{f' (and {nulls}, which are null)' * bool(nulls)} are no known shape of chat. Expected "
+            "`messages`, or a `prompt` with a `completion`. Give other names as in "
+            'columns = { prompt = "ask", completion = "reply" }.'
+        )
+    prompt = record.take("prompt")
+    if isinstance(prompt, list) and all(map(_is_message, prompt)):
+        return _answered(_as_context(read_turns(prompt, fields)), record, fields)
+    history = []
+    for pair in as_list(record.take("history") or [], "history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise ValueError("`history` must be a list of [question, reply] pairs")
+        history += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    parts = (
+        text_of(part, fields) for part in (prompt, record.take("input", ""), record.take("context", ""))
     )
-    answer = reply if is_turns else [{"role": "assistant", "content": reply}]
-    assert isinstance(answer, list)
-    for key in ("messages", "conversations", "conversation"):
-        if key in record:
-            turns = _list(record[key], key)
-            unanswered = reply is not None and turns and _role(turns[-1]) != "assistant"
-            return turns + answer if unanswered else turns, 0
-    if reply is not None and isinstance(record.get("prompt"), list):
-        return record["prompt"] + answer, len(record["prompt"])
-    if reply is not None and (key := "instruction" if "instruction" in record else "prompt") in record:
-        turns = []
-        for pair in _list(record.get("history") or [], "history"):
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise ValueError("`history` must be a list of [question, reply] pairs")
-            turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
-        parts = (_text(record.get(part, "")) for part in (key, "input", "context"))
-        question = {"role": "user", "content": "\n\n".join(part for part in parts if part)}
-        return [*turns, question, *answer], len(turns) if key == "prompt" else 0
-    nulls = f" (and {sorted(null_keys)}, which are null)" if null_keys else ""
-    raise ValueError(
-        f"the fields {list(record)}{nulls} are no known shape of chat. Expected `messages`, "
-        "`conversations`, `instruction` with `output`, or `prompt` with `completion`."
-    )
+    turns = read_turns([*history, {"role": "user", "content": "\n\n".join(filter(None, parts))}], fields)
+    return _answered(_as_context(turns) if asked == "prompt" else turns, record, fields)
 
 
-def _role(turn: Any) -> str:
-    if not isinstance(turn, dict):
-        raise ValueError(f"a message must be an object, not {type(turn).__name__}")
-    name = turn.get("role") or turn.get("from")
-    if not isinstance(name, str) or (role := ROLES.get(name.lower())) is None:
-        raise ValueError(f"unknown role {name!r}; expected system, user, assistant or tool")
-    return role
+def _answered(turns: list[Turn], record: _Record, fields: Fields) -> list[Turn]:
+    """Add the record's completion, if it has one: a text, a message, or several."""
+    if (reply := record.take("completion")) is None:
+        return turns
+    items = reply if isinstance(reply, list) else [reply]
+    items = items if all(map(_is_message, items)) else [{"role": "assistant", "content": reply}]
+    answer = read_turns(items, fields)
+    repeats_prompt = [turn.message for turn in answer[: len(turns)]] == [turn.message for turn in turns]
+    return turns + answer[len(turns) * repeats_prompt :]
 
 
-def _message(turn: Any) -> Message:
-    role, message = _role(turn), _without_nulls(turn)
-    content = message.pop("value", None) if "content" not in message else message["content"]
-    content = content or message.get("refusal", content)
-    calls = _list(message.pop("tool_calls", []), "tool_calls")
-    if "function_call" in message:
-        calls.append(message.pop("function_call"))
-    if role == "function_call":
-        parsed = _parsed(content, "a function_call")
-        role, content, calls = "assistant", "", parsed if isinstance(parsed, list) else [parsed]
-    if content is None and not calls:
-        raise ValueError(f"a message from {role} has no `content`")
-    for key in ("from", "weight"):
-        message.pop(key, None)
-    message |= {"role": role, "content": "" if content is None else _text(content)}
-    if thought := next((message[key] for key in _REASONING if key in message), None):
-        message = {"thinking": thought, **message, "reasoning_content": thought}  # As transformers does.
-    if calls:
-        message["tool_calls"] = [_tool_call(call) for call in calls]
-    return message
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and "type" not in item
 
 
-def _is_weighted(turn: Message) -> bool:
-    for key in ("weight", "loss", "train"):
-        if turn.get(key) not in (None, 0, 1):
-            raise ValueError(f"`{key}` must be 0 or 1, not {turn[key]!r}")
-        if turn.get(key) == 0:
-            return False
-    return True
+def _as_context(turns: list[Turn]) -> list[Turn]:
+    return [Turn(turn.message, False) for turn in turns]
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if isinstance(content, int | float) and not isinstance(content, bool):
-        return str(content)
-    if not isinstance(content, list):
-        raise ValueError(f"content must be text or a list of text parts, not {type(content).__name__}")
-    texts = []
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else "text"
-        if kind not in ("text", "input_text", "output_text"):
-            raise ValueError(f"a content part has type {kind!r}, and only text can be trained on")
-        texts.append(_text(part.get("text", part.get("content")) if isinstance(part, dict) else part))
-    return "".join(texts)
+def _flag(record: _Record, field: str, default: bool) -> bool:
+    if (value := record.take(field, default)) not in (0, 1):
+        raise FieldError(f"`{field}` must be true or false, not {value!r}")
+    return bool(value)
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise ValueError("a tool call must be an object with a function's `name`")
-    # Arguments left as a JSON string would be quoted a second time by most templates.
-    given = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
-    if given is None and (others := _without_nulls(function).keys() - {"name", "id", "type", "index"}):
-        raise ValueError(f"a tool call has {sorted(others)} but no `arguments`")
-    arguments = _parsed(given or {}, "a tool call's `arguments`")
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+def _is_bad(record: _Record) -> bool:
+    if record.rest.get("label") is True:
+        del record.rest["label"]
+    elif "label" in record.rest and record.rest["label"] in (0, 1):
+        raise FieldError(
+            f"it has `label`: {record.rest['label']}. If that tells good answers from bad ones, as in KTO, "
+            'set columns.label = "label" to leave the bad ones out. If not, set columns.ignore = ["label"].'
+        )
+    return not all([_flag(record, "label", True), *take_weights(record.rest).values()])
 
 
-def _parsed(value: Any, what: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} is not valid JSON: {error}") from None
-
-
-def _list(value: Any, name: str) -> list[Any]:
-    if not isinstance(value := _parsed(value, f"`{name}`"), list):
-        raise ValueError(f"`{name}` must be a list, not {type(value).__name__}")
-    return list(value)
-
-
-def _without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
-    """NaN, which differs from itself, is how an empty cell comes out of pandas."""
-    return {key: value for key, value in mapping.items() if value is not None and value == value}
-
-
-def without_filler(value: Any) -> Any:
-    """Remove the nulls with which Parquet pads each object to the keys of all the others."""
-    if isinstance(value, dict):
-        return {key: without_filler(item) for key, item in value.items() if item is not None}
-    return [without_filler(item) for item in value] if isinstance(value, list) else value
+def _repeats(value: Any, name: str, record: _Record, chat: Conversation) -> bool:
+    """Say whether a field only repeats what the conversation holds, as `prompt` beside `messages` may."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict) and value in record.taken.values()
+    if name == "text" and "completion" in record.taken:  # The record in some other trainer's template.
+        return all(part.strip() in value for part in record.taken.values() if isinstance(part, str))
+    return any(value.strip() == message["content"].strip() for message in chat.messages)

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..corpus.tokenizers import ids_of
-from .template import Rendered, Span
+from .messages import Span
+from .template import Rendered
 
 
 class Tokenized(NamedTuple):

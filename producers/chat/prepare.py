@@ -21,13 +21,14 @@ from ..corpus.hub import load_tokenizer
 from ..corpus.readers import Reader, kind_of
 from ..corpus.store import StoreWriter, showing_progress
 from ..corpus.tokenizers import vocabulary_of
-from .conversations import parse_record, without_filler
+from .conversations import parse_record
+from .fields import FieldError, Fields, without_filler
 from .offsets import ChatTokenizer
+from .rendering import Renderer
 from .settings import ChatSettings
-from .template import ChatTemplate, Rendered
+from .template import Rendered
 
 CHATS_AT_ONCE = 256
-PLACEHOLDER = "Qz0"
 
 
 class Chats(NamedTuple):
@@ -41,14 +42,14 @@ class Chats(NamedTuple):
 
 class Preparation:
     def __init__(self, settings: ChatSettings) -> None:
-        self._settings, self._reader = settings, Reader(settings.encoding)
-        tokenizer = load_tokenizer(settings.tokenizer)
+        self._settings, self._reader = settings, Reader(settings.encoding, lenient=True)
+        tokenizer = load_tokenizer(settings.tokenizer_path)
         self._backend, self._vocabulary = tokenizer.backend_tokenizer, vocabulary_of(tokenizer)
         self._tokenizer = ChatTokenizer(self._backend)
-        self._sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
-        self._special = {key: str(token) for key, token in tokenizer.special_tokens_map.items()}
-        self._templates = _load_templates(tokenizer, settings)
         self._counts: Counter[str] = Counter()
+        self._renderer = Renderer(tokenizer, settings, self._counts)
+        self._fields = Fields(settings.columns, self._renderer.names)
+        self._first_skipped: str | None = None
 
     def write(self, out: StoreWriter, files: dict[str, list[Path]]) -> dict[str, Any]:
         """Write the entry's arrays, and return its facts."""
@@ -68,21 +69,20 @@ class Preparation:
         if files["val"]:
             held_out = np.arange(len(lengths)) >= first
         else:
-            hashes = hashes_of(out.read("tokens"), offsets)
+            hashes = hashes_of(out.read("tokens"), offsets[:-1], offsets[1:])
             held_out = hold_out(hashes, np.diff(offsets), self._settings.val_fraction)
         out.append("offsets", offsets, np.int64)
         out.append("train", np.flatnonzero(~held_out), np.int64)
         out.append("val", np.flatnonzero(held_out), np.int64)
-        template = self._templates["default"]
-        stops = dict.fromkeys(
-            [*template.control.findall(template.stop_text), self._special.get("eos_token")]
-        )
+        source, prompt_format, stops = self._renderer.prompting()
         return {
             "vocabulary": asdict(self._vocabulary),
             "counts": {"kept": len(lengths), "tokens": int(offsets[-1]), **self._counts},
-            "tokenizer_options": self._special | {"chat_template": template.source},
-            "prompt_format": template.prompt_around(PLACEHOLDER).split(PLACEHOLDER),
-            "stop_token_ids": [self._backend.token_to_id(stop) for stop in stops if stop],
+            "metadata_fields": sorted(self._fields.metadata),
+            "first_skipped": self._first_skipped,
+            "tokenizer_options": self._renderer.special | {"chat_template": source},
+            "prompt_format": prompt_format,
+            "stop_token_ids": list(map(self._backend.token_to_id, stops)),
         }
 
     def _render(self, files: list[Path]) -> Iterator[tuple[str, Rendered]]:
@@ -91,29 +91,33 @@ class Preparation:
             kind = kind_of(file)
             for unit, number, record in self._reader.records(file, kind):
                 place = f"{file}, {unit} {number}"
+                if isinstance(record, CorpusError):
+                    self._skip(str(record))
+                    continue
                 try:
-                    chat = parse_record(without_filler(record) if kind == "parquet" else record)
+                    chat = parse_record(
+                        without_filler(record) if kind == "parquet" else record, self._fields
+                    )
                     if self._settings.train_on == "last":
                         chat = chat.only_last_reply()
-                    if not any(chat.trained):
-                        self._counts["no_reply"] += 1
-                        continue
-                    template = self._templates.get("tool_use") if chat.tools else None
-                    template = template or self._templates["default"]
-                    rendered = template.render(chat)
-                    self._counts["partly_printed"] += template.omits(chat, rendered.text)
+                    if chat.is_bad or not any(turn.trained for turn in chat.turns):
+                        self._counts["marked_bad" if chat.is_bad else "no_reply"] += 1
+                    else:
+                        yield place, self._renderer.render(chat)
+                except (FieldError, ConfigError) as error:
+                    raise CorpusError(f"{place}: {error}") from None
                 except ValueError as error:
-                    advice = ". Set chat_template to a Jinja file that handles this chat, or remove it."
-                    advice = advice if "chat template" in str(error) else ""
-                    raise CorpusError(f"{place}: {error}{advice}") from None
-                if any(template.control.search(message["content"]) for message in chat.messages):
-                    self._counts["typed_control_tokens"] += 1
-                    if self._sanitizes:
-                        raise CorpusError(
-                            f"{place}: this chat spells a control token, which this "
-                            "tokenizer would encode as text (sanitize_control_tokens). Remove the chat."
-                        )
-                yield place, rendered
+                    advice = ". Set chat_template to a Jinja file that handles this chat"
+                    self._skip(f"{place}: {error}{advice * ('chat template' in str(error))}")
+
+    def _skip(self, trouble: str) -> None:
+        trouble = trouble.removesuffix(".")
+        if self._settings.bad_records == "error":
+            raise CorpusError(
+                f'{trouble}. To leave out such records and count them, set bad_records = "skip".'
+            )
+        self._counts["skipped"] += 1
+        self._first_skipped = self._first_skipped or trouble
 
     def _encode(self, group: list[tuple[str, Rendered]]) -> Chats:
         size, policy = self._settings.block_size, self._settings.too_long
@@ -144,31 +148,11 @@ class Preparation:
     def _nothing_left(self, files: list[Path]) -> CorpusError:
         return CorpusError(
             f"no chat in {files[0]}{' or the other files' * (len(files) > 1)} has a reply to train on: "
-            f"{self._counts['no_reply']:,} have none, and {self._counts['too_long']:,} are too long for "
-            f"block_size = {self._settings.block_size:,}."
+            f"{self._counts['no_reply']:,} have none, {self._counts['marked_bad']:,} are marked bad, "
+            f"{self._counts['too_long']:,} are too long for block_size = {self._settings.block_size:,}, "
+            f"and {self._counts['skipped']:,} were skipped. {self._first_skipped or ''}".rstrip()
         )
 
 
 def _groups(chats: Iterator[tuple[str, Rendered]]) -> Iterator[list[tuple[str, Rendered]]]:
     return iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])
-
-
-def _load_templates(tokenizer: Any, settings: ChatSettings) -> dict[str, ChatTemplate]:
-    path, sources = settings.chat_template, tokenizer.chat_template
-    name = path or f"of {settings.tokenizer}"
-    try:
-        sources = path.read_text(encoding="utf-8-sig") if path else sources
-        sources = sources if isinstance(sources, dict) else {"default": sources}
-        if not sources.get("default"):
-            raise ValueError("it is empty" if path else "there is none")
-        control = [token.content for token in tokenizer.added_tokens_decoder.values()]
-        return {
-            key: ChatTemplate(source, tokenizer.special_tokens_map, control)
-            for key, source in sources.items()
-            if key in ("default", "tool_use")
-        }
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"cannot use the chat template {name}: {error}. Set chat_template to a UTF-8 Jinja file, "
-            "or use the tokenizer of an instruction-tuned model."
-        ) from None

@@ -16,25 +16,34 @@ from ...packing.plan import Numbers, plan_packing
 from ...packing.sequences import write_item, write_padding
 from ..base import DataProviderBase, FileRequest, schema
 from ..corpus.cache import LAYOUT_VERSION
-from ..corpus.provider import file_contents
+from ..corpus.leaks import Documents, covered_before
+from ..corpus.provider import file_contents, format_1_contents
 from ..corpus.readers import kind_of
-from ..corpus.sources import split_files
+from ..corpus.sources import report_left_out, split_files
 from ..corpus.store import StoreWriter, open_store
 from ..corpus.vocabulary import Vocabulary
 from ..epochs import epoch_order, order_key
 from ..identity import content_of
 from ..masking import IGNORE_INDEX
+from .report import describe, report_of
 from .settings import ChatSettings
 
 log = logging.getLogger("batchspool")
 
-MASKING_VERSION = 1
-"""Raise it whenever the same chat would get other tokens or labels."""
-_REMARKS = {
-    "typed_control_tokens": "spell a control token in their text. It becomes that token.",
-    "partly_printed": "have tool definitions, reasoning or words beside a tool call that are not printed.",
+PREPARATION_VERSION = 2
+"""Raise it whenever the same chat would get other tokens or labels. It is in the cache's key alone, so
+that states from before a mend still load."""
+_MENDING = ("columns", "bad_records", "allow_unprinted")
+"""Format 1 had none of these, and accepted files that now need them."""
+_PREPARING = {
+    *_MENDING,
+    "template_arguments",
+    "block_size",
+    "encoding",
+    "too_long",
+    "train_on",
+    "val_fraction",
 }
-_PREPARING = {"block_size", "encoding", "too_long", "train_on", "val_fraction"}
 
 
 @kernel
@@ -78,11 +87,22 @@ class ChatSFT(DataProviderBase):
 
     @classmethod
     def content_settings(cls, config: Any) -> dict[str, Any]:
-        return super().content_settings(config) | file_contents(config) | {"masking": MASKING_VERSION}
+        return super().content_settings(config) | file_contents(config) | {"masking": 1}
+
+    @classmethod
+    def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
+        return format_1_contents(config) | dict.fromkeys(_MENDING)
+
+    @property
+    def prepared_documents(self) -> Documents:
+        """What a mixture compares with its other sources."""
+        arrays = self._chats.arrays
+        spans = {split: arrays["offsets"][arrays[split][:, None] + [0, 1]] for split in SPLITS}
+        return Documents(self._chats.name, arrays["tokens"], spans, divisible=False)
 
     def setup(self) -> None:
         config = self.config
-        files = split_files(config.corpus, config.val_corpus)
+        files, left_out = split_files(config.corpus, config.val_corpus)
         every = [*files["train"], *files["val"]]
         if others := [file for file in every if kind_of(file) not in ("json", "parquet")]:
             raise CorpusError(
@@ -94,11 +114,24 @@ class ChatSFT(DataProviderBase):
             require("transformers", "hf")
             from .prepare import Preparation
 
+            report_left_out(left_out)
             return Preparation(config).write(out, files)
 
-        key = [LAYOUT_VERSION, MASKING_VERSION, file_contents(config), content_of(config.chat_template)]
-        self._chats = open_store("chats", [*key, config.model_dump(include=_PREPARING)], every, prepare)
-        self._plan = open_store("rows", [self._chats.name, config.packing], [], self._plan_rows)
+        inputs = [file_contents(config), config.tokenizer_as_loaded(), content_of(config.chat_template)]
+        key = [
+            LAYOUT_VERSION,
+            PREPARATION_VERSION,
+            inputs,
+            config.model_dump(mode="json", include=_PREPARING),
+        ]
+        self._chats = open_store("chats", key, every, prepare)
+        self._leak = config.leak_in(self.prepared_documents)
+        self._plan = open_store(
+            "rows", [self._chats.name, config.packing, self._leak.key], [], self._plan_rows
+        )
+        rows = self._plan.facts["rows_per_epoch"]
+        self._report = report_of(self._chats.facts, self._leak, rows, config)
+        log.info(describe(self._report, rows, config.batch_size))
         self._vocabulary = Vocabulary(**self._chats.facts["vocabulary"])
         self._pad_id = self._vocabulary.ids.get("pad", self._vocabulary.ids.get("eos", 0))
         self._keys = {split: order_key(config.seed, split) for split in SPLITS}
@@ -108,6 +141,9 @@ class ChatSFT(DataProviderBase):
         rows = {}
         for split in SPLITS:
             chats = arrays[split]
+            chats = chats[
+                np.diff(covered_before(self._leak.spans, self.prepared_documents.spans[split]))[:, 0] == 0
+            ]
             if packing == "none":
                 starts = np.arange(len(chats)) * size
             else:
@@ -115,14 +151,7 @@ class ChatSFT(DataProviderBase):
             order, rows[split] = np.argsort(starts), int(starts.max()) // size + 1
             out.append(f"{split}_chats", chats[order], np.int64)
             out.append(split, np.searchsorted(starts[order], np.arange(rows[split] + 1) * size), np.int64)
-        counts = self._chats.facts["counts"]
-        report = {
-            key: counts.get(key, 0) for key in ("kept", "no_reply", "too_long", "truncated", *_REMARKS)
-        }
-        report["loss_share"] = counts["scored_tokens"] / counts["tokens"]
-        report["row_fill"] = counts["tokens"] / (size * sum(rows.values()))
-        log.info(_describe(report, rows))
-        return {"preparation": report, "rows_per_epoch": rows}
+        return {"rows_per_epoch": rows}
 
     def build_meta(self) -> dict[str, Any]:
         row, facts = ("int64", self.config.block_size), self._chats.facts
@@ -130,6 +159,8 @@ class ChatSFT(DataProviderBase):
         return {
             **self._vocabulary.meta(),
             **self._plan.facts,
+            "preparation": self._report,
+            "left_out_of_train": self._leak.counts,
             "training_type": "SFT",
             "ignore_index": IGNORE_INDEX,
             "pad_token_id": self._pad_id,
@@ -152,13 +183,3 @@ class ChatSFT(DataProviderBase):
             return {"input_ids": ids, "labels": labels, "position_ids": positions}
         seen = np.arange(size, dtype=np.int32) < used[:, None].astype(np.int32)
         return {"input_ids": ids, "labels": labels, "attention_mask": seen.view(np.int8)}
-
-
-def _describe(report: Mapping[str, Any], rows: Mapping[str, int]) -> str:
-    return (
-        f"Chats: {report['kept']:,} kept ({report['truncated']:,} of them truncated), "
-        f"{report['no_reply'] + report['too_long']:,} dropped ({report['no_reply']:,} with no reply to "
-        f"train on, {report['too_long']:,} too long).\n"
-        f"Rows: {rows['train']:,} train and {rows['val']:,} val, {report['row_fill']:.1%} full. "
-        f"{report['loss_share']:.1%} of the tokens carry a loss."
-    ) + "".join(f"\n{report[key]:,} chats {remark}" for key, remark in _REMARKS.items() if report[key])

@@ -3,14 +3,13 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from .conversations import Conversation, Message
+from .conversations import Conversation
+from .messages import Message, Span, Turn, with_call_ids
 from .tracing import Piece, TracedTemplate
-
-Span = tuple[int, int]
 
 
 class Rendered(NamedTuple):
@@ -25,7 +24,7 @@ class Rendered(NamedTuple):
 
 def _chat(*turns: Message | tuple[str, str], tools: list[Any] | None = None) -> Conversation:
     messages = [turn if isinstance(turn, dict) else {"role": turn[0], "content": turn[1]} for turn in turns]
-    return Conversation(messages, tools, [message["role"] == "assistant" for message in messages])
+    return Conversation([Turn(message, message["role"] == "assistant") for message in messages], tools)
 
 
 _ASK, _REPLY = ("user", "Qz1"), ("assistant", "Rz1")
@@ -41,6 +40,12 @@ _PARAMETERS = {"type": "object", "properties": {"kz1": {"type": "string", "descr
 _TOOLS = [{"type": "function", "function": {"name": "fz1", "description": "D", "parameters": _PARAMETERS}}]
 
 
+@cache
+def any_of(tokens: frozenset[str]) -> re.Pattern[str]:
+    longest_first = sorted((token for token in tokens if token.strip()), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
 class ChatTemplate:
     """Every method raises `ValueError`, with the cause, for what the template cannot do right."""
 
@@ -50,8 +55,7 @@ class ChatTemplate:
         except Exception as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ValueError(f"it is not valid Jinja{line}: {error}") from None
-        tokens = sorted((token for token in control_tokens if token.strip()), key=len, reverse=True)
-        self.control = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        self.control, self.names = any_of(frozenset(control_tokens)), self._traced.names
         self.source, self._eos = source, variables.get("eos_token")
         self._wants_parts = False  # Content as [{"type": "text", ...}] instead of a string.
         self._call_style: tuple[bool, bool] = (False, False)  # Arguments as a string; no content as null.
@@ -60,6 +64,16 @@ class ChatTemplate:
         self._learn_turns()
 
     def render(self, conversation: Conversation) -> Rendered:
+        """Return the text and its replies. Tool calls get ids if the template refuses those they have."""
+        try:
+            return self._render(conversation)
+        except ValueError:
+            if not any("tool_calls" in message for message in conversation.messages):
+                raise
+        pairs = zip(conversation.turns, with_call_ids(conversation.messages), strict=True)
+        return self._render(conversation._replace(turns=[turn._replace(message=m) for turn, m in pairs]))
+
+    def _render(self, conversation: Conversation) -> Rendered:
         messages = conversation.messages
         calls = [c["function"]["name"] for m in messages if "tool_calls" in m for c in m["tool_calls"]]
         roles = {message["role"] for message in messages}
@@ -81,19 +95,10 @@ class ChatTemplate:
             said = "".join(text[turn.start : turn.stop] for turn in turns)
             if any(said.count(name) < calls.count(name) for name in calls):
                 raise ValueError("the chat template drops some of this conversation's tool calls")
-        return Rendered(text, self._trained(turns, conversation))
-
-    def omits(self, conversation: Conversation, text: str) -> bool:
-        """Say whether `text` lacks the tools, the last reply's reasoning, or words beside a tool call."""
-        messages = conversation.messages
-        said = [m["content"] for m in messages if "tool_calls" in m] + [
-            messages[-1].get("reasoning_content", "")
-        ]
-        lacks_tools = bool(conversation.tools) and not self._prints_tools
-        return lacks_tools or any(str(words).strip() not in text for words in said)
+        return Rendered(text, _trained(text, turns, conversation))
 
     @cached_property
-    def _prints_tools(self) -> bool:
+    def prints_tools(self) -> bool:
         return "kz1" in self._trace(_chat(_ASK, _REPLY).messages, _TOOLS)[0]
 
     def prompt_around(self, placeholder: str) -> str:
@@ -129,6 +134,12 @@ class ChatTemplate:
             self._lacking_stop = stop[0]
         if "Qz" in self.render(_chat(*_TWO_TURNS)).labelled:
             raise ValueError("its turns cannot be found: it prints the user's text as part of a reply")
+        foreign = re.search(r"<\|[^<>]*\|>", self.control.sub("", self.stop_text))
+        if foreign or not self.control.search(self.stop_text):
+            raise ValueError(
+                f"it ends a reply with {foreign[0] if foreign else self.stop_text!r}, which is no special "
+                "token of this tokenizer, so the model could never learn to stop"
+            )
 
     def _learn_header(self, chat: Conversation, otherwise: str = "") -> None:
         """What a reply shares with the generation prompt is its header: the model is never asked for it."""
@@ -240,19 +251,34 @@ class ChatTemplate:
             turns.append(Piece(start, stop, message))
         return text, turns
 
-    def _trained(self, turns: list[Piece], conversation: Conversation) -> list[Span]:
-        pairs = zip(conversation.messages, conversation.trained, strict=True)
-        wanted = {id(message): trained for message, trained in pairs if message["role"] == "assistant"}
-        if not all(wanted.values()):
-            seen = list(dict.fromkeys(id(turn.message) for turn in turns))
-            if not set(seen) <= wanted.keys():  # The template has rebuilt the messages; go by their order.
-                if len(seen) != len(wanted):
-                    raise ValueError(
-                        "the chat template merges replies of which only some are to be trained on"
-                    )
-                wanted = dict(zip(seen, wanted.values(), strict=True))
-            turns = [turn for turn in turns if wanted[id(turn.message)]]
-        return [(turn.start, turn.stop) for turn in turns if turn.stop > turn.start]
+
+def _trained(text: str, pieces: list[Piece], conversation: Conversation) -> list[Span]:
+    """Return the characters of the replies in `pieces` that are to carry a loss."""
+    replies = {id(turn.message): turn for turn in conversation.turns if turn.message["role"] == "assistant"}
+    if all(turn.trained and not turn.masked for turn in replies.values()):
+        return [(piece.start, piece.stop) for piece in pieces if piece.stop > piece.start]
+    seen = list(dict.fromkeys(id(piece.message) for piece in pieces))
+    if not set(seen) <= replies.keys():  # The template has rebuilt the messages; go by their order.
+        if len(seen) != len(replies):
+            raise ValueError("the chat template merges replies of which only some are to be trained on")
+        replies = dict(zip(seen, replies.values(), strict=True))
+    spans = []
+    for start, stop, message in pieces:
+        if (turn := replies[id(message)]).trained:
+            spans += unmasked(text, start, stop, turn) if turn.masked else [(start, stop)]
+    return [(start, stop) for start, stop in spans if stop > start]
+
+
+def unmasked(text: str, start: int, stop: int, turn: Turn) -> list[Span]:
+    """Return what is left of a reply at `text[start:stop]`. Its end is masked if its last words are."""
+    content = turn.message["content"]
+    if text.count(said := content.strip(), start, stop) != 1:
+        raise ValueError("the chat template rewrites a reply of which only a part is to be trained on")
+    offset = text.index(said, start, stop) - (len(content) - len(content.lstrip()))
+    edges = [start, *(min(max(offset + edge, start), stop) for span in turn.masked for edge in span), stop]
+    if turn.masked[-1][1] == len(content) and "tool_calls" not in turn.message:
+        edges[-2] = stop
+    return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if b > a]
 
 
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:

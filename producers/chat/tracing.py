@@ -8,9 +8,10 @@ typed can move a boundary.
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cache
 from typing import Any, NamedTuple, NoReturn
 
-from jinja2 import TemplateError, nodes
+from jinja2 import Template, TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -110,25 +111,39 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
+@cache
+def _compiled(source: str) -> tuple[Template, frozenset[str]]:
+    """Return a template with its calls added, and every variable, attribute and key that it names."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_IgnoreGeneration, loopcontrols]
+    )
+    filters: dict[str, Any] = environment.filters
+    filters |= {"tojson": _to_json, "_turn": _Tracer.turn, "_adopt": _Tracer.adopt, "_leave": _Tracer.leave}
+    parsed = environment.parse(source)
+    names = {node.name for node in parsed.find_all(nodes.Name)}
+    names |= {node.attr for node in parsed.find_all(nodes.Getattr)}
+    keys = [node.arg for node in parsed.find_all(nodes.Getitem)]
+    keys += [
+        argument for node in parsed.find_all(nodes.Call) for argument in node.args[:1]
+    ]  # `.get("key")`
+    names |= {str(key.value) for key in keys if isinstance(key, nodes.Const)}
+    tree = _AddCalls().visit(parsed)
+    tree.set_lineno(1).set_environment(environment)
+    return environment.from_string(tree), frozenset(names)
+
+
 class TracedTemplate:
     """Renders as transformers' `apply_chat_template` does, in a sandbox."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_IgnoreGeneration, loopcontrols]
-        )
-        filters: dict[str, Any] = environment.filters
-        filters |= {
-            "tojson": _to_json,
-            "_turn": _Tracer.turn,
-            "_adopt": _Tracer.adopt,
-            "_leave": _Tracer.leave,
-        }
-        tree = _AddCalls().visit(environment.parse(source))
-        tree.set_lineno(1).set_environment(environment)
-        self._template = environment.from_string(tree)
+        self._template, self.names = _compiled(source)
         functions = {"raise_exception": _raise, "strftime_now": TODAY.strftime}
-        self._variables = {**environment.globals, **functions, **variables, "documents": None}
+        self._variables = {
+            **self._template.environment.globals,
+            **functions,
+            "documents": None,
+            **variables,
+        }
 
     def render(
         self, messages: list[Any], tools: Any = None, *, prompt: bool = False

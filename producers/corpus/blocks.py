@@ -5,11 +5,13 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from ...common.errors import CorpusError
 from ...common.settings import suggest
@@ -62,13 +64,29 @@ def documents(
     for file in files:
         kind: Kind = kind_of(file, settings.corpus_format)
         if kind == "text":
-            yield reader.text(file)
+            yield _unless_records(file, reader.text(file), settings)
             continue
         for unit, number, record in reader.records(file, kind, [field]):
             text = record.get(field) if isinstance(record, dict) else None
             if not isinstance(text, str):
                 raise CorpusError(f"{file}, {unit} {number}: {_explain(record, field)}")
             yield text
+
+
+def _unless_records(file: Path, chunks: Iterator[str], settings: CorpusSettings) -> Iterator[str]:
+    """Refuse JSON Lines under a name that does not say so, whose braces and escapes would be trained on."""
+    first = next(chunks, "")
+    if settings.corpus_format == "auto" and first.lstrip().startswith("{"):
+        line, record = first.lstrip().partition("\n")[0], None
+        with suppress(ValueError):
+            record = from_json(line, allow_partial="trailing-strings" if len(line) > 1000 else False)
+        if isinstance(record, dict) and isinstance(record.get(settings.text_field), str):
+            raise CorpusError(
+                f"{file} is named like a text file, but starts with a JSON record. Rename it to end in "
+                '.jsonl or set corpus_format = "jsonl". To train on its raw text, set "text" there.'
+            )
+    yield first
+    yield from chunks
 
 
 def _explain(record: Any, field: str) -> str:

@@ -1,22 +1,27 @@
 """Open a corpus: prepared on first use, then memory-mapped and shared by every worker."""
 
+import logging
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ...common.stream import digest
 from ..disk import content_hashes
+from .leaks import Documents, Leak, covered_before
 from .prepare import Shape, choose_tokenizer, prepare
 from .readers import kind_of
 from .settings import CorpusSettings
-from .sources import split_files
+from .sources import report_left_out, split_files
 from .store import Store, StoreWriter, open_store
 from .vocabulary import Vocabulary
 
-LAYOUT_VERSION = 1
+log = logging.getLogger("batchspool")
+
+LAYOUT_VERSION = 2
 """Raise it when the arrays or facts in a cache entry change. Unlike a setting, it changes no stream."""
 _READING = {"alphabet", "val_fraction", "encoding", "text_field", "token_dtype", "vocab_size"}
 
@@ -38,16 +43,52 @@ class Text:
 
 
 class Corpus:
-    def __init__(self, store: Store, roles: tuple[str, ...]) -> None:
-        self.store = store
-        self.vocabulary = Vocabulary(**store.facts["vocabulary"]).with_roles(roles)
-        tokens, val_start = store.arrays["tokens"], store.facts["val_start"]
-        documents, lines = store.arrays["documents"], store.arrays["lines"]
-        d, n = np.searchsorted(documents, val_start), np.searchsorted(lines, val_start)
-        self.splits = {
-            "train": Text(tokens, documents[: d + 1], lines[: n + 1]),
-            "val": Text(tokens, documents[d:], lines[n:]),
-        }
+    """A prepared corpus, without any validation text that its train split had."""
+
+    def __init__(self, prepared: Store, settings: CorpusSettings, roles: tuple[str, ...]) -> None:
+        self._prepared, self._has_val_corpus = prepared, bool(settings.val_corpus)
+        self.leak = settings.leak_in(self.documents)
+        if self.leak.counts["tokens"]:
+            log.info(self.leak.describe())
+        self.store = _without(prepared, self.leak) if len(self.leak.spans) else prepared
+        self.vocabulary = Vocabulary(**prepared.facts["vocabulary"]).with_roles(roles)
+        self.splits = _splits(self.store)
+
+    @property
+    def documents(self) -> Documents:
+        """The documents as they were read, leaks and all."""
+        store = self._prepared
+        spans = {split: sliding_window_view(text.documents, 2) for split, text in _splits(store).items()}
+        facts = (store.facts["separator"], self._has_val_corpus, store.facts["is_cut"])
+        return Documents(store.name, store.arrays["tokens"], spans, *facts)
+
+
+def _splits(store: Store) -> dict[str, Text]:
+    tokens, val_start = store.arrays["tokens"], store.facts["val_start"]
+    documents, lines = store.arrays["documents"], store.arrays["lines"]
+    d, n = np.searchsorted(documents, val_start), np.searchsorted(lines, val_start)
+    return {
+        "train": Text(tokens, documents[: d + 1], lines[: n + 1]),
+        "val": Text(tokens, documents[d:], lines[n:]),
+    }
+
+
+def _without(store: Store, leak: Leak) -> Store:
+    """Return a copy of an entry that lacks a leak. What is left on each side of a gap is a document."""
+    spans = leak.spans
+
+    def moved(offsets: Any) -> NDArray[np.int64]:
+        return np.unique(offsets - covered_before(spans, offsets))
+
+    def build(out: StoreWriter) -> dict[str, Any]:
+        tokens = store.arrays["tokens"]
+        for start, stop in np.concatenate([[0], spans.ravel(), [len(tokens)]]).reshape(-1, 2):
+            out.append("tokens", tokens[start:stop], tokens.dtype)
+        for name in ("documents", "lines"):
+            out.append(name, moved(np.append(store.arrays[name], spans[:, 0])), np.int64)
+        return store.facts | {"val_start": int(moved(np.array([store.facts["val_start"]]))[0])}
+
+    return open_store("corpus", [store.name, leak.key], [], build)
 
 
 def describe_files(files: list[Path], chosen_format: str = "auto") -> str:
@@ -57,17 +98,18 @@ def describe_files(files: list[Path], chosen_format: str = "auto") -> str:
 
 
 def open_corpus(settings: CorpusSettings, shape: Shape, roles: tuple[str, ...] = ()) -> Corpus:
-    files = split_files(settings.corpus, settings.val_corpus)
+    files, left_out = split_files(settings.corpus, settings.val_corpus, settings.corpus_format)
     every = [*files["train"], *files["val"]]
     key = {
         "version": LAYOUT_VERSION,
-        "tokenizer": settings.tokenizer_content(),
+        "tokenizer": settings.tokenizer_as_loaded(),
         "kinds": [[kind_of(file, settings.corpus_format) for file in part] for part in files.values()],
         **settings.model_dump(include=_READING),
         **asdict(shape),
     }
 
     def build(out: StoreWriter) -> dict[str, Any]:
+        report_left_out(left_out)
         return prepare(out, files, settings, shape, choose_tokenizer(every, settings, shape))
 
-    return Corpus(open_store("corpus", key, every, build), roles)
+    return Corpus(open_store("corpus", key, every, build), settings, roles)

@@ -1,6 +1,5 @@
 """Choose the documents that validation holds out."""
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,13 @@ from numpy.typing import NDArray
 from ...common.errors import CorpusError
 
 
-def hashes_of(tokens: NDArray[Any], offsets: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """Hash each `tokens[offsets[i]:offsets[i + 1]]`."""
+def hashes_of(
+    tokens: NDArray[Any], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> NDArray[np.uint64]:
+    """Hash each `tokens[starts[i]:stops[i]]`."""
     data = tokens.data
-    hashes = (xxhash.xxh3_64_intdigest(data[a:b]) for a, b in pairwise(offsets.data))
-    return np.fromiter(hashes, np.uint64, len(offsets) - 1)
+    hashes = (xxhash.xxh3_64_intdigest(data[a:b]) for a, b in zip(starts.data, stops.data, strict=True))
+    return np.fromiter(hashes, np.uint64, len(starts))
 
 
 def hold_out(hashes: NDArray[np.uint64], lengths: NDArray[Any], fraction: float) -> NDArray[np.bool_]:

@@ -56,7 +56,7 @@ def choose_tokenizer(files: list[Path], settings: CorpusSettings, shape: Shape) 
     if settings.tokenizer == "bytes":
         return Bytes()
     if settings.tokenizer != "chars":
-        return Subwords(settings.tokenizer)
+        return Subwords(settings.tokenizer_path)
     if tokenized:
         raise CorpusError(
             f"{tokenized[0]} holds token ids. Set `tokenizer` to the one that made them, or set "
@@ -116,9 +116,10 @@ def prepare(
             if ends[split] == start:
                 raise CorpusError(f"{_name(files[split])} is empty: it holds no text")
     starts, lines = _starts(out.take("document_stops")), _starts(out.take("line_stops"))
+    is_cut = not files["val"] and len(starts) == 2
     if files["val"]:
         val_start = ends["train"]
-    elif len(starts) == 2:
+    elif is_cut:
         val_start = int(ends["train"] * (1 - settings.val_fraction))
     else:
         val_start, starts, lines = _move_held_out_last(out, starts, lines, settings.val_fraction)
@@ -127,7 +128,8 @@ def prepare(
         out.append(name, offsets[:cut], np.int64)
         out.append(name, [val_start], np.int64)
         out.append(name, offsets[int(np.searchsorted(offsets, val_start, "right")) :], np.int64)
-    return {"vocabulary": asdict(tokenizer.vocabulary), "val_start": val_start}
+    facts = {"val_start": val_start, "is_cut": is_cut, "separator": tokenizer.separator}
+    return facts | {"vocabulary": asdict(tokenizer.vocabulary)}
 
 
 def _name(files: list[Path]) -> str:
@@ -171,7 +173,7 @@ def _move_held_out_last(
     out: StoreWriter, starts: Offsets, lines: Offsets, fraction: float
 ) -> tuple[int, Offsets, Offsets]:
     tokens = out.take("tokens")
-    held_out = hold_out(hashes_of(tokens, starts), np.diff(starts), fraction)
+    held_out = hold_out(hashes_of(tokens, starts[:-1], starts[1:]), np.diff(starts), fraction)
     for wanted in (~held_out, held_out):
         for start in range(0, len(tokens), BLOCK_TOKENS):
             block = tokens[start : start + BLOCK_TOKENS]

@@ -1,5 +1,6 @@
 """`CorpusProvider`: the base of providers that read text."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -9,17 +10,36 @@ from ...common.errors import CorpusError
 from ..base import DataProviderBase
 from ..masking import IGNORE_INDEX
 from .cache import Corpus, describe_files, open_corpus
+from .leaks import Documents
 from .prepare import Shape
+from .readers import kind_of
 from .settings import CorpusSettings, FileSettings
 from .sources import split_files
+
+_FORMAT_1_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".parquet", ".npy", ".bin")
 
 
 def file_contents(config: FileSettings, chosen_format: str = "auto") -> dict[str, str]:
     """Return the settings that name files, by those files' content."""
-    files = split_files(config.corpus, config.val_corpus)
+    files, _ = split_files(config.corpus, config.val_corpus, chosen_format)
     contents = {"corpus": describe_files(files["train"], chosen_format)}
     contents |= {"val_corpus": describe_files(files["val"], chosen_format)} if files["val"] else {}
     return contents | {"tokenizer": config.tokenizer_content()}
+
+
+def format_1_contents(config: FileSettings, chosen_format: str = "auto") -> dict[str, str | None]:
+    """Return those of `file_contents` that format 1 gave another value, because it misread the files."""
+    files, left_out = split_files(config.corpus, config.val_corpus, chosen_format)
+    misread = left_out or any(
+        chosen_format == "auto"
+        and kind_of(file) != "text"
+        and not file.name.lower().removesuffix(".gz").endswith(_FORMAT_1_EXTENSIONS)
+        for file in (*files["train"], *files["val"])
+    )
+    contents: dict[str, str | None] = {"corpus": None, "val_corpus": None} if misread else {}
+    if (tokenizer := config.tokenizer_content(format_1=True)) != config.tokenizer_content():
+        contents["tokenizer"] = tokenizer
+    return contents
 
 
 class CorpusProvider(DataProviderBase):
@@ -36,6 +56,15 @@ class CorpusProvider(DataProviderBase):
     @classmethod
     def content_settings(cls, config: Any) -> dict[str, Any]:
         return super().content_settings(config) | file_contents(config, config.corpus_format)
+
+    @classmethod
+    def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
+        return format_1_contents(config, config.corpus_format)
+
+    @property
+    def prepared_documents(self) -> Documents:
+        """What a mixture compares with its other sources."""
+        return self.corpus.documents
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -54,4 +83,8 @@ class CorpusProvider(DataProviderBase):
 
     def build_meta(self) -> dict[str, Any]:
         sizes = {split: len(text.run) for split, text in self.corpus.splits.items()}
-        return self.corpus.vocabulary.meta() | {"ignore_index": IGNORE_INDEX, "corpus_tokens": sizes}
+        return self.corpus.vocabulary.meta() | {
+            "ignore_index": IGNORE_INDEX,
+            "corpus_tokens": sizes,
+            "left_out_of_train": self.corpus.leak.counts,
+        }

@@ -6,6 +6,8 @@ Every problem becomes a `CorpusError` that names the file, the line and the caus
 import codecs
 import gzip
 import io
+import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,36 +29,50 @@ MAX_JSON_CHARS = 1 << 30
 CHUNK_CHARS = 1 << 18
 
 Kind = Literal["text", "json", "parquet", "npy", "bin"]
-_KINDS: dict[str, Kind] = {
+KINDS: dict[str, Kind] = {
     ".jsonl": "json",
     ".ndjson": "json",
+    ".jsonlines": "json",
+    ".ldjson": "json",
     ".json": "json",
     ".parquet": "parquet",
+    ".pq": "parquet",
     ".npy": "npy",
     ".bin": "bin",
 }
+_SHARD_NUMBER = re.compile(r"(?:[-_.](?:part|shard)?[-_]?[0-9]+(?:-of-[0-9]+)?)+$")
 _LLM_C_MAGIC = [number.to_bytes(4, "little") for number in (20240520, 20240801)]
 
 codecs.register_error("batchspool-nul", lambda error: ("\0", getattr(error, "end", 0)))
 
 
+def extension_of(path: Path) -> tuple[str, bool]:
+    """Return the extension that says what a file holds, and whether the file is gzipped.
+
+    A shard's number may follow either, as in `train.jsonl-00000-of-00008` and `train.jsonl.3.gz`.
+    """
+    name = _SHARD_NUMBER.sub("", path.name.lower())
+    return os.path.splitext(_SHARD_NUMBER.sub("", name.removesuffix(".gz")))[1], name.endswith(".gz")
+
+
 def kind_of(path: Path, chosen: str = "auto") -> Kind:
     if chosen != "auto":
         return "text" if chosen == "text" else "json"
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    suffix = extension_of(path)[0]
     if suffix in (".csv", ".tsv"):
         raise CorpusError(
             f"{path} is a table, and only JSON Lines and Parquet tables are read. Convert it, or set "
             'corpus_format = "text" to train on its raw text.'
         )
-    return _KINDS.get(suffix, "text")
+    return KINDS.get(suffix, "text")
 
 
 class Reader:
     """Reads files one after another, and knows how many of their bytes are behind it."""
 
-    def __init__(self, encoding: str = "utf-8") -> None:
-        self._named = encoding
+    def __init__(self, encoding: str = "utf-8", *, lenient: bool = False) -> None:
+        """If `lenient`, a line that is not JSON is yielded as its `CorpusError`, and reading goes on."""
+        self._named, self._lenient = encoding, lenient
         self._encoding = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         self._finished = 0
         self._raw: IO[bytes] | None = None
@@ -81,7 +97,7 @@ class Reader:
 
     def tokens(self, path: Path, kind: Kind, bin_dtype: str) -> NDArray[Any]:
         """Map a `.npy` or `.bin` file of token ids: one run of them, or one document a row."""
-        if path.suffix.lower() == ".gz":
+        if extension_of(path)[1]:
             raise CorpusError(f"{path}: token arrays are memory-mapped, so unpack it first")
         with self._open(path) as file:
             try:
@@ -109,7 +125,7 @@ class Reader:
     def _open(self, path: Path) -> Iterator[IO[bytes]]:
         try:
             with open(path, "rb") as self._raw:
-                if path.suffix.lower() == ".gz":
+                if extension_of(path)[1]:
                     with gzip.open(self._raw) as unpacked:
                         yield unpacked  # type: ignore[misc]
                 else:
@@ -185,7 +201,10 @@ class Reader:
             if line is None:
                 raise CorpusError(f"{path}: not valid JSON: {cause}") from None
             cause = cause.replace(" line 1 column", " column").partition(" at line 2")[0]
-            raise CorpusError(f"{path}, line {line}: not valid JSON: {cause}") from None
+            bad_line = CorpusError(f"{path}, line {line}: not valid JSON: {cause}")
+            if self._lenient:
+                return bad_line
+            raise bad_line from None
 
     def _parquet(self, path: Path, columns: Sequence[str] | None) -> Iterator[tuple[str, int, Any]]:
         arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")

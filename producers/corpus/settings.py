@@ -8,7 +8,9 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ...common.settings import folder_of, locate
 from ..base import DataProviderBase
-from .hub import tokenizer_hash
+from ..identity import NOT_CONTENT
+from .hub import files_hash, loaded_hash, tokenizer_path
+from .leaks import Documents, Leak, find_leaks
 from .named import PYTHON_DOCS
 from .sources import SomeSources, Sources
 
@@ -28,7 +30,13 @@ class FileSettings(DataProviderBase.Config):
     tokenizer: str = Field(
         "chars", description="`chars`, `bytes`, a Hugging Face name, or a tokenizer.json or its folder."
     )
+    tokenizer_revision: Annotated[str, NOT_CONTENT] = Field(
+        "", description="A commit, tag or branch of a tokenizer on the hub. By default, its main branch."
+    )
     encoding: str = Field("utf-8", description="Of text and JSON files.")
+
+    _leak: Leak | None = None
+    """Set by a mixture, whose sources must also keep clear of each other's validation text."""
 
     @field_validator("tokenizer", mode="before")
     @classmethod
@@ -52,11 +60,39 @@ class FileSettings(DataProviderBase.Config):
     def _check_validation(self) -> Self:
         if self.val_corpus and "val_fraction" in self.model_fields_set:
             raise ValueError("val_fraction has no effect beside val_corpus; remove one")
+        if self.tokenizer_revision and (
+            self.tokenizer in OWN_TOKENIZERS or Path(self.tokenizer).is_absolute()
+        ):
+            raise ValueError(
+                "tokenizer_revision has an effect only on a tokenizer that is named on the hub"
+            )
         return self
 
-    def tokenizer_content(self) -> str:
+    @property
+    def tokenizer_path(self) -> Path:
+        """The file or folder of a Hugging Face tokenizer, which is fetched if need be."""
+        return tokenizer_path(self.tokenizer, self.tokenizer_revision)
+
+    def tokenizer_content(self, *, format_1: bool = False) -> str:
+        """Return what stands for the tokenizer in a stream's settings."""
         own = self.tokenizer in OWN_TOKENIZERS
-        return self.tokenizer if own else f"content {tokenizer_hash(self.tokenizer)}"
+        return self.tokenizer if own else f"content {files_hash(self.tokenizer_path, format_1=format_1)}"
+
+    def tokenizer_as_loaded(self) -> str:
+        """Return what stands for it in the key of a cache entry."""
+        return self.tokenizer if self.tokenizer in OWN_TOKENIZERS else loaded_hash(self.tokenizer_path)
+
+    def without(self, leak: Leak) -> Self:
+        """Return these settings for a provider that is to leave `leak` out of its corpus."""
+        copy = self.model_copy()
+        copy._leak = leak
+        return copy
+
+    def leak_in(self, documents: Documents) -> Leak:
+        """Return what to leave out of these settings' own corpus, lest validation be trained on."""
+        if self._leak is None and self.val_corpus:
+            return find_leaks([documents])[0]
+        return self._leak or Leak.none()
 
 
 class CorpusSettings(FileSettings):

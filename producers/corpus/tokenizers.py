@@ -4,18 +4,26 @@ import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...common.errors import CorpusError
+from ...common.stream import digest
 from .hub import load_tokenizer
 from .readers import MAX_RECORD_CHARS
 from .vocabulary import Vocabulary
 
 PIECE_CHARS = 1 << 15
 CONTEXT_CHARS = 64
+_SAMPLES = (
+    "It's 1234567.89, they'LL say:  x_y = f(a[0]) // 20%!\n\n\tEnd \r\n",
+    " Café cafe\u0301 ﬁ Ａ² naïve\u00a0Straße — Привет, 你好。 नमस्ते مرحبا ٣٤ 😀\u200b",
+)
+"""Part of a tokenizer's hash, and so of saved states: never change them."""
 
 
 class Encoded(NamedTuple):
@@ -85,11 +93,18 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     if roles["pad"] == eos:  # Padding must not be mistaken for the end of a document.
         del roles["pad"]
     ids = {role: token for role, token in roles.items() if token is not None}
-    known = set(backend.get_vocab().values())
+    vocabulary = backend.get_vocab()
+    known = set(vocabulary.values())
     size = max(known) + 1
     special = {n for n, token in backend.get_added_tokens_decoder().items() if token.special}
     special |= {*tokenizer.all_special_ids, *ids.values()} | (set(range(size)) - known)
-    codec = {"tokenizer": "huggingface", "tokenizer_json": backend.to_str()}
+    samples = []
+    for word in [*_SAMPLES, *" ".join(_SAMPLES).split()]:
+        with suppress(Exception):  # One with no unknown token raises on what it does not know.
+            samples.append(backend.encode(word, add_special_tokens=False).ids)
+    # By what it does, since releases of the libraries write the same tokenizer down differently.
+    behaviour = digest([vocabulary, ids, samples])
+    codec = {"tokenizer": "huggingface", "tokenizer_json": backend.to_str(), "tokenizer_hash": behaviour}
     return Vocabulary(size, ids, sorted(special), codec)
 
 
@@ -103,8 +118,8 @@ class Subwords(Tokenizer):
 
     _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
 
-    def __init__(self, name: str) -> None:
-        tokenizer = load_tokenizer(name)
+    def __init__(self, path: Path) -> None:
+        tokenizer = load_tokenizer(path)
         self.vocabulary = vocabulary_of(tokenizer)
         self.separator = self.vocabulary.ids.get("eos")
         self._backend = tokenizer.backend_tokenizer

@@ -32,9 +32,12 @@ class Vocabulary:
     @cached_property
     def special_runs(self) -> NDArray[np.int64]:
         """(first, count) of each run of consecutive special ids."""
-        ids = np.array(self.special, np.int64)
-        runs = np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)
-        return np.array([(run[0], len(run)) for run in runs if len(run)], np.int64).reshape(-1, 2)
+        return _runs(self.special)
+
+    @cached_property
+    def filler_runs(self) -> NDArray[np.int64]:
+        """The same for the mask and the padding, which stand for no part of a text."""
+        return _runs(sorted({token for role, token in self.ids.items() if role != "eos"}))
 
     def with_roles(self, roles: tuple[str, ...]) -> "Vocabulary":
         """Return this vocabulary with a new id, after the others, for each role that it lacks."""
@@ -50,3 +53,9 @@ class Vocabulary:
             itos |= {token: f"[{role.upper()}]" for role, token in self.ids.items()}
             meta |= {"itos": itos, "stoi": {text: token for token, text in itos.items()}}
         return meta
+
+
+def _runs(ids: list[int]) -> NDArray[np.int64]:
+    array = np.array(ids, np.int64)
+    runs = np.split(array, np.flatnonzero(np.diff(array) > 1) + 1)
+    return np.array([(run[0], len(run)) for run in runs if len(run)], np.int64).reshape(-1, 2)

@@ -9,7 +9,7 @@ from ...common.errors import StreamMismatchError
 from ...common.failures import clear_notes
 from ...common.layout import CURSORS, SPLITS, QueueDir, remove
 from ...common.members import Member, Peer, Roster, State, present
-from ...common.meta import card_of, read_meta, same_edition, write_meta
+from ...common.meta import card_of, changed_batches, read_meta, same_edition, write_meta
 from ...common.stream import differences
 
 
@@ -62,12 +62,8 @@ def conflict(peer: Peer, meta: Mapping[str, Any]) -> str | None:
         return f"a {peer} is using it for another stream: {found}. {advice}"
     if card["contract"] != meta["contract"]:
         return f"the batch schema or the vocabulary has changed since a {peer} started. {advice}"
-    if card["code"] == meta["code"] and card["first_files"] != meta["first_files"]:
-        return (
-            f"the same code and settings gave other batches for a running {peer}. The provider "
-            "depends on something else: an unseeded generator, the order of a set, a library's "
-            f"version, or a file that is not a Path setting. {advice}"
-        )
+    if cause := changed_batches(meta, card, "this producer", "that process"):
+        return f"the same settings gave other batches for a running {peer}: {cause}. {advice}"
     if card["code"] != meta["code"] and peer.state != State.BOUND:
         return f"a {peer} is running another version of the provider's code. {advice}"
     return None

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,13 +10,19 @@ import xxhash
 
 from ...common import records
 from ...common.errors import ProviderError
+from ...common.extras import versions
 from ...common.files import FileFormat
 from ...common.layout import SPLITS, FileId
+from ...common.schema import INTEGERS, Field
 from ...common.stream import FORMAT_VERSION, digest
 from ..base import DataProviderBase
 from ..loading import blame
+from .purity import check_purity
 
 Tensors = dict[str, torch.Tensor]
+
+LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
+"""Their versions are recorded, to name a likely cause if the batches ever change."""
 
 
 class Trial(NamedTuple):
@@ -28,10 +34,9 @@ class Trial(NamedTuple):
 
 
 def try_out(provider: DataProviderBase) -> Trial:
-    """Build each split's first file twice, and raise `ProviderError` if anything is amiss."""
+    """Build the first files, and raise `ProviderError` if anything is amiss."""
     config = provider.config
     with blame(type(provider), "on its first files"):
-        stream = provider.stream(config)
         own = _checked_meta(provider)
         started = time.monotonic()
         # Cloned, since a provider may build every file in the same buffers.
@@ -40,10 +45,11 @@ def try_out(provider: DataProviderBase) -> Trial:
             for split in SPLITS
         }
         build_s = (time.monotonic() - started) / len(SPLITS)
-        hashes = {split: _hashes(tensors) for split, tensors in firsts.items()}
-        if provider.reproducible:
-            for split in SPLITS:
-                _check_repeats(provider, hashes[split], _hashes(provider.build_file(split, 0)))
+        check_purity(provider, firsts)
+        stream = provider.loaded_stream()  # Last, since a provider may read its data only when it builds.
+        former = dict(provider.format_1_settings(config))
+    hashes = {split: _hashes(tensors, provider.fields) for split, tensors in firsts.items()}
+    made_with = {"code": stream.code, "tokenizer": own.get("tokenizer_hash"), **versions(*LIBRARIES)}
     schema = [field.describe() for field in provider.fields]
     vocabulary = {
         key: repr(value)
@@ -64,7 +70,9 @@ def try_out(provider: DataProviderBase) -> Trial:
         "fingerprint": stream.fingerprint,
         "contract": digest([schema, vocabulary]),
         "code": stream.code,
-        "first_files": digest(hashes) if provider.reproducible else None,
+        "first_files": digest([hashes, made_with["tokenizer"]]) if provider.reproducible else None,
+        "made_with": made_with,
+        "format_1_stream": former,
     }
     _check_round_trip(FileFormat.of(meta), firsts["train"])
     return Trial(provider, meta, firsts, build_s)
@@ -85,22 +93,16 @@ def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:
     return meta
 
 
-def _hashes(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    return {
-        name: xxhash.xxh3_128_hexdigest(tensor.view(-1).view(torch.uint8).numpy().data)
-        for name, tensor in tensors.items()
-    }
-
-
-def _check_repeats(provider: DataProviderBase, one: dict[str, str], other: dict[str, str]) -> None:
-    if differing := [name for name in one if one[name] != other[name]]:
-        raise ProviderError(
-            f"{type(provider).__name__} is not reproducible: building the same file twice gave "
-            f"different values in {differing}, so a resumed run would see other data. Draw from the "
-            "`rng` that you are given, and keep no iterator, counter or generator between calls (to go "
-            "through data in order, use request.first_row in sample_file). If it cannot be exact, "
-            "set `reproducible = False` on the class."
-        )
+def _hashes(tensors: Mapping[str, torch.Tensor], fields: Sequence[Field]) -> dict[str, str]:
+    """Hash the values that a trainer receives. Saved states hold this, so it must not depend on storage."""
+    hashes = {}
+    for field in fields:
+        hasher, values = xxhash.xxh3_128(), tensors[field.name].view(-1)
+        for part in values.split(1 << 16):
+            wide = part.numpy().astype("<i8") if field.dtype in INTEGERS else part.view(torch.uint8).numpy()
+            hasher.update(wide.data)
+        hashes[field.name] = hasher.hexdigest()
+    return hashes
 
 
 def _check_round_trip(layout: FileFormat, tensors: Tensors) -> None:

@@ -1,0 +1,123 @@
+"""Refuse a provider whose files are not a function of their address, and so would repeat or skip rows.
+
+These are spot checks on the first files. They catch the usual mistakes at the cost of a few builds.
+"""
+
+import inspect
+import io
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...common.errors import ProviderError
+from ..base import DataProviderBase
+from ..columns import as_values
+from ..identity import classes_of
+from ..loading import start
+from ..plugins import users_classes
+
+Tensors = Mapping[str, torch.Tensor]
+Arrays = dict[str, NDArray[Any]]
+
+_REMEDY = (
+    "Draw from the `rng` that you are given, and keep no iterator, counter or generator between calls. To "
+    "go through data in order, define sample_file and take the rows from request.first_row on."
+)
+
+
+def check_purity(provider: DataProviderBase, firsts: Mapping[str, Tensors]) -> None:
+    """Raise `ProviderError` unless the provider follows its address. It has built only `firsts` so far."""
+    if not provider.reproducible:
+        _check_stateless(provider, _arrays(firsts["train"]))
+    for split, first in firsts.items() if provider.reproducible else ():
+        if differing := _differing(first, provider.build_file(split, 0)):
+            raise ProviderError(
+                f"{type(provider).__name__} is not reproducible: building the same file twice gave "
+                f"different values in {differing}, so a resumed run would see other data. {_REMEDY} If "
+                "only rounding differs, as with a model on a GPU, set `reproducible = False` on the class."
+            )
+    _check_moves_on(provider, firsts["train"])
+
+
+def _differing(one: Tensors, other: Tensors) -> list[str]:
+    def raw(tensor: torch.Tensor) -> NDArray[np.uint8]:
+        return tensor.view(-1).view(torch.uint8).numpy()
+
+    return [name for name in one if not np.array_equal(raw(one[name]), raw(other[name]))]
+
+
+def _check_moves_on(provider: DataProviderBase, first: Tensors) -> None:
+    """A provider that starts afresh for each file would serve its first batches for ever."""
+    if _differing(first, provider.build_file("train", 1)):
+        return
+    batches = [rows.reshape(provider.config.batches_per_file, -1) for rows in _arrays(first).values()]
+    if all((field == field[0]).all() for field in batches):
+        return  # One batch again and again is deliberate, as in a test that a model can overfit.
+
+    def from_row(row: int) -> Arrays:
+        request = replace(provider._request("train", 0, {}), first_row=row)
+        return _arrays(as_values(provider.sample_file(request), request.rows, "sample_file"))
+
+    # Files are also alike if each holds whole epochs in order. Such a provider heeds `first_row`.
+    if not any(changed.any() for changed in _changes(from_row(0), from_row(1)).values()):
+        raise ProviderError(
+            f"{type(provider).__name__} gave the same rows for train files 0 and 1, so it would repeat its "
+            f"first {provider.config.batches_per_file:,} batches for ever. {_REMEDY}"
+        )
+
+
+def _check_stateless(provider: DataProviderBase, first: Arrays) -> None:
+    """An inexact provider may give fresh draws, but not the next rows of an iterator.
+
+    A second instance tells these apart: it gives new draws, but replays an iterator.
+    """
+    again = _arrays(provider.build_file("train", 0))
+    changed = {name: found for name, found in _changes(first, again).items() if found.any()}
+    if not changed:
+        return
+    held = [*vars(provider).values(), *_class_and_module_values(provider)]
+    stateful = any(isinstance(value, Iterator) and not isinstance(value, io.IOBase) for value in held)
+    if not stateful:
+        twin = start(type(provider), provider.config)
+        twin_first, _, twin_again = (_arrays(twin.build_file(s, 0)) for s in ("train", "val", "train"))
+        one, other = _changes(first, twin_first), _changes(again, twin_again)
+        # Chance replays at most a quarter of the changes, unless a field is one draw among few.
+        replays = {name: (~one[name] & ~other[name])[found].mean() > 0.5 for name, found in changed.items()}
+        stateful = all(replays.values()) or any(
+            replayed and len(np.unique(first[name])) > 4 for name, replayed in replays.items()
+        )
+    if stateful:
+        raise ProviderError(
+            f"{type(provider).__name__} gives the next rows of its own, whichever file it is asked for. "
+            "Each worker, and each restart, would deliver the same rows again, and `reproducible = False` "
+            f"does not allow that. {_REMEDY}"
+        )
+
+
+def _class_and_module_values(provider: DataProviderBase) -> Iterator[Any]:
+    """Yield what a second instance would share with the first."""
+    for base in users_classes(classes_of(type(provider), provider.config)):
+        yield from vars(base).values()
+        yield from getattr(inspect.getmodule(base), "__dict__", {}).values()
+
+
+def _arrays(values: Mapping[str, Any]) -> Arrays:
+    """Return copies, since a provider may build every file in the same buffers."""
+    tensors = {
+        name: v if isinstance(v, torch.Tensor) else torch.from_numpy(v.copy()) for name, v in values.items()
+    }
+    return {name: (t.float() if t.is_floating_point() else t).numpy().copy() for name, t in tensors.items()}
+
+
+def _changes(one: Arrays, other: Arrays) -> dict[str, NDArray[np.bool_]]:
+    """Say where two builds differ by more than rounding."""
+    return {
+        name: ~np.isclose(values, other[name], rtol=0.02, atol=1e-6, equal_nan=True)
+        if values.dtype.kind in "fc"
+        else values != other[name]
+        for name, values in one.items()
+    }

@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from pydantic_core import from_json, to_json
+from torch.utils.data import get_worker_info
 
 from ..common.cursors import ENDLESS
 from ..common.errors import ConfigError, QueueError
@@ -50,6 +51,11 @@ class DatasetConsumer:
         stream: Stream | None = None,
     ) -> None:
         self.rank, self.world_size = _place(rank, world_size)
+        if rank is None and (worker := get_worker_info()) and worker.num_workers > 1:
+            raise ConfigError(
+                f"this DatasetConsumer is in one of a DataLoader's {worker.num_workers} workers, which "
+                "would all deliver the same batches. Use it in the trainer's own process."
+            )
         # Until torch.distributed has started, a default place is only a guess.
         guessed = None in (rank, world_size) and dist.is_available() and not dist.is_initialized()
         self._unconfirmed_place = (rank, world_size) if guessed else None

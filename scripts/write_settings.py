@@ -13,7 +13,7 @@ INTRODUCTION = """# Settings
 
 `provider` is a built-in name, `file.py:Class` or `module:Class`. An unknown key is an error. Every key
 but `max_backlog_files`, `val_loss_stale_count` and those in `[train]` is part of the stream's fingerprint,
-where files count by their content.
+where files and tokenizers count by their content.
 """
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from support import ROOT, TESTS, config, rows_of, take
 
-from batchspool.consumer import call_model
+from batchspool.consumer import DatasetConsumer, call_model
 from batchspool.consumer.hugging_face import QueueTrainer
 from batchspool.consumer.lightning import QueueDataModule
 from batchspool.producers import ConfigError, load_config, load_provider
@@ -159,3 +159,14 @@ def test_consumer_made_before_the_ranks_started_refuses_to_give_them_all_the_sam
         monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
     with pytest.raises(ConfigError, match="created before torch.distributed started"):
         data.get_batch()
+
+
+def test_consumer_made_in_each_of_a_dataloaders_workers_is_refused(queue, cleanup):
+    class Wrapped(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(DatasetConsumer(queue, timeout_s=0))
+
+    batches = iter(torch.utils.data.DataLoader(Wrapped(), num_workers=2))
+    cleanup.callback(batches._shutdown_workers)
+    with pytest.raises(ConfigError, match="would all deliver the same batches"):
+        next(batches)

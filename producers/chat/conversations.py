@@ -8,6 +8,11 @@ from .messages import Message, Turn, read_tool, read_turns, text_of
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
 _PREFERENCE = re.compile(r"(chosen|rejected|(non_)?preferred)(_(response|messages|output|completion))?")
+_FIELDS_NAMED = {
+    name: [field for field, names in RECORD_FIELDS.items() if name in names]
+    for names in RECORD_FIELDS.values()
+    for name in names
+}
 
 
 class Conversation(NamedTuple):
@@ -40,12 +45,16 @@ class _Record:
         self.rest = fields.given(record)
         self.mapped = fields.take_mapped(self.rest, RECORD_FIELDS)
         self.taken: dict[str, Any] = {}
+        self._fields = {field for name in self.rest for field in _FIELDS_NAMED.get(name, ())}
 
     def name_of(self, field: str) -> str | None:
+        """Return the name under which the record has one of `RECORD_FIELDS`, if it does."""
         if field in self.mapped:
             return field
+        if field not in self._fields:
+            return None
         names = [name for name in RECORD_FIELDS[field] if name in self.rest]
-        return next((name for name in names if self.rest[name] != ""), names[0]) if names else None
+        return min(names, key=lambda name: self.rest[name] == "", default=None)
 
     def take(self, field: str, default: Any = None) -> Any:
         if (name := self.name_of(field)) is None:

@@ -18,6 +18,7 @@ ROLES = {
     "function_call": "function_call",
     "tool_call": "tool_call",
 }
+_SPEAKERS = {name: role for name, role in ROLES.items() if not role.endswith("_call")}
 _PAIR = {
     "system": ("system",),
     "user": ("human", "user", "input", "instruction", "prompt", "question", "query"),
@@ -44,9 +45,11 @@ def read_turns(items: list[Any], fields: Fields) -> list[Turn]:
     for item in items:
         if not isinstance(item, dict):
             raise ValueError(f"a message must be an object, not {type(item).__name__}")
-        role, content = item.get("role"), item.get("content")
-        if len(item) == 2 and type(content) is str and role in ("user", "assistant", "system"):
-            turns.append(Turn(dict(item), role == "assistant"))  # Nearly every message is like this.
+        name, content = item.get("role") or item.get("from"), item.get("content", item.get("value"))
+        if len(item) == 2 and type(content) is type(name) is str and (role := _SPEAKERS.get(name)):
+            turns.append(
+                Turn({"role": role, "content": content}, role == "assistant")
+            )  # As nearly all are.
             continue
         rest = fields.given(item)
         mapped = fields.take_mapped(rest, MESSAGE_FIELDS)

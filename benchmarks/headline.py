@@ -37,9 +37,9 @@ def idle_share(corpus, seconds=10):
             try:
                 data.get_batch("train")
                 time.sleep(2)
-                process = psutil.Process(producer.pid)
-                before = sum(process.cpu_times()[:2])
+                team = [parent := psutil.Process(producer.pid), *parent.children()]
+                before = sum(sum(process.cpu_times()[:2]) for process in team)
                 time.sleep(seconds)
-                return 100 * (sum(process.cpu_times()[:2]) - before) / seconds
+                return 100 * (sum(sum(process.cpu_times()[:2]) for process in team) - before) / seconds
             finally:
                 producer.terminate()

@@ -1,5 +1,7 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+
 import click
 
 queue = click.option(
@@ -12,15 +14,18 @@ overrides = click.option(
     metavar="KEY=VALUE",
     help="Change a setting, as in train.max_steps=200. May be repeated.",
 )
-workers = click.option(
-    "--workers",
-    type=click.IntRange(1, 4096),
-    metavar="N",
-    help="Run N producer processes, and restart any that die.",
-)
 verbose = click.option("--verbose", "-v", is_flag=True, help="Log each file that is published.")
 out = click.option(
     "--out",
     metavar="DIR",
     help="For the checkpoint and metrics.  [default: out/<config>-<fingerprint>]",
 )
+
+
+def workers(least: int, more_help: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return click.option(
+        "--workers",
+        type=click.IntRange(least, 4096),
+        metavar="N",
+        help=f"Run N producer processes, and replace any that die or hang.{more_help}  [default: 1]",
+    )

@@ -30,7 +30,7 @@ def set_verbose(verbose: bool) -> None:
 @click.argument("config")
 @options.queue
 @options.overrides
-@options.workers
+@options.workers(0, " With 0, produce in this process, as a debugger needs.")
 @click.option("--ray", "address", metavar="ADDRESS", help="Run the workers on this Ray cluster, or `auto`.")
 @click.option("--cpus-per-worker", type=click.FloatRange(0), help="What each asks Ray for.  [default: 1]")
 @click.option("--gpus-per-worker", type=click.FloatRange(0), help="What each asks Ray for.  [default: 0]")
@@ -62,8 +62,8 @@ def produce(
         with Ticker(queue, loaded.name) as ticker:
             if address:
                 produce_on_ray(loaded, queue, address, workers or 1, resources, ticker.tick)
-            elif workers:
-                supervise(loaded, queue, workers, ticker.tick)
+            elif workers != 0:
+                supervise(loaded, queue, workers or 1, ticker.tick)
             else:
                 loop.produce(loaded, queue, report=lambda activity: ticker.start())
     except KeyboardInterrupt:  # Not only `Stopped`: Ray replaces that with a plain one.

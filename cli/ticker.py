@@ -5,11 +5,10 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from ..common.layout import SPLITS, QueueDir
-from ..common.members import Roster
+from ..common.layout import SPLITS, TRAINERS, QueueDir
 from ..common.terminal import console, printable
 
-TERMINAL_EVERY_S = 0.5
+TERMINAL_EVERY_S = 1.5
 LOG_EVERY_S = 30.0
 
 
@@ -18,7 +17,6 @@ class Ticker:
 
     def __init__(self, queue: str, name: str) -> None:
         self._queue, self._name = QueueDir(queue), name
-        self._roster = Roster(self._queue)
         self._due: float | None = None
         self._line = ""
         self._done = threading.Event()
@@ -44,7 +42,7 @@ class Ticker:
         now = time.monotonic()
         if self._due is None:
             console.print(printable(f"Producing {self._name} into {self._queue}. Ctrl-C stops it."))
-            self._due = now + TERMINAL_EVERY_S
+            self._due = now + 0.5
         if now >= self._due:
             with suppress(OSError):
                 line = self._describe()
@@ -71,8 +69,7 @@ class Ticker:
             indexes = [file.file_idx for file in self._queue.files(split)]
             last = f" (to file {max(indexes):,})" if indexes else ""
             parts.append(f"{split}: {len(indexes)} ready{last}")
-        peers = [peer for peer in self._roster.look().values() if peer.alive is not False]
-        trainers = sum(peer.is_trainer for peer in peers)
+        trainers = len(self._queue.names(TRAINERS))
         parts.append(f"{trainers or 'no'} consumer{'s' * (trainers > 1)}")
         parts.append("building" if any(draft.file for draft in self._queue.drafts()) else "idle")
         return " | ".join(parts)

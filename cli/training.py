@@ -53,7 +53,7 @@ def _train_table(overrides: tuple[str, ...]) -> dict[str, Any]:
 @options.queue
 @options.overrides
 @options.out
-@options.workers
+@options.workers(1)
 @options.verbose
 def run(
     config: str,

@@ -1,11 +1,11 @@
 """A process's own entries in the queue's private folders."""
 
-import fcntl
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable
 
 from .layout import GONE, QueueDir, remove
+from .locks import lock
 
 _held: set[int] = set()
 
@@ -23,78 +23,74 @@ class Entry:
     """A small file named `<key>.<state>`: what changes is in the name, and the content is fixed.
 
     A change is then one rename, and one listing shows everybody's state even where file contents and
-    attributes are cached. With `locked`, the file is held under flock for as long as it is shown.
+    attributes are cached. An entry never lists its folder, so its cost does not grow with the others.
+
+    If `content` is a function, the file is held under flock for as long as it is shown, and the function is
+    told whether that lock could be had.
     """
 
-    def __init__(
-        self, queue: QueueDir, folder: str, key: str, content: bytes, *, locked: bool = False
-    ) -> None:
-        self._queue, self._folder, self._key = queue, folder, key
-        self._content, self._locked = content, locked
+    def __init__(self, queue: QueueDir, folder: str, key: str, content: bytes | Callable[[bool], bytes]):
+        self._queue, self._folder, self._key, self._content = queue, folder, key, content
         self._mutex = threading.Lock()
         self._wanted: str | None = None
         self._shown: str | None = None
+        self._used: set[str] = set()  # Every name that may exist: a failed rename may have happened.
         self._descriptor: int | None = None
         self._closed = False
 
-    def show(self, state: str, content: bytes | None = None) -> None:
-        """Show a new state. If this raises `OSError`, a later `restore` catches up."""
+    def show(self, state: str, *, anew: bool = False) -> bool:
+        """Show a new state, and return whether the file had to be written, as it is with `anew`.
+
+        If this raises `OSError`, a later `show` or `restore` catches up.
+        """
         with self._mutex:
             if self._closed:
-                return
-            name = self._wanted = f"{self._key}.{state}"
-            if content is not None:
-                self._content, self._shown = content, None
-            if self._shown is not None:
-                try:
-                    os.rename(self._path(self._shown), self._path(name))
-                    self._shown = name
-                    return
-                except OSError as error:
-                    if error.errno not in GONE:
-                        raise
-            self._write(name)
+                return False
+            path = self._wanted = self._queue.path(self._folder, f"{self._key}.{state}")
+            shown, self._shown = None if anew else self._shown, None
+            if shown is not None:
+                self._used.add(path)
+                if _found(os.rename, shown, path):
+                    self._shown, self._used = path, {path}
+                    return False
+            self._write(path)
+            return True
 
     def restore(self) -> None:
         """Put the entry back if it has vanished or fallen behind."""
         with self._mutex:
-            if not self._closed and self._wanted and self._own_names() != [self._wanted]:
+            # Unlike `stat`, `utime` cannot be answered from an NFS client's cache.
+            if not self._closed and self._wanted and not (self._shown and _found(os.utime, self._shown)):
                 self._write(self._wanted)
 
     def close(self, *, keep: bool = False) -> None:
         with self._mutex:
             self._closed = True
-            if not keep:
-                with suppress(OSError):
-                    self._remove_all_but(None)
-            self._hold(None)
+            self._hold(None)  # First, since NFS only renames a file that is open.
+            for path in () if keep else self._used:
+                remove(path)
 
-    def _path(self, name: str) -> str:
-        return self._queue.path(self._folder, name)
+    def _write(self, path: str) -> None:
+        if not _found(self._publish, path):
+            self._queue.prepare()
+            self._publish(path)
+        for old in self._used - {path}:
+            remove(old)
+        self._shown, self._used = path, {path}
 
-    def _own_names(self) -> list[str]:
-        return [name for name in self._queue.names(self._folder) if name.startswith(f"{self._key}.")]
-
-    def _remove_all_but(self, kept: str | None) -> None:
-        for name in self._own_names():
-            if name != kept:
-                remove(self._path(name))
-
-    def _write(self, name: str) -> None:
-        self._queue.prepare()
-        draft = self._queue.draft_path(self._key.partition(".")[0])
+    def _publish(self, path: str) -> None:
+        draft, content = self._queue.draft_path(self._key.partition(".")[0]), self._content
         try:
             with self._queue.create(draft) as file:
-                file.write(self._content)
+                locked = callable(content) and bool(lock(file))
+                file.write(content(locked) if callable(content) else content)
                 file.flush()
-                if self._locked:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                os.rename(draft, self._path(name))
-                self._hold(os.dup(file.fileno()) if self._locked else None)
-        finally:
+                self._used.add(path)
+                os.rename(draft, path)
+                self._hold(os.dup(file.fileno()) if locked else None)
+        except BaseException:
             remove(draft)
-        self._shown = name
-        self._remove_all_but(name)
+            raise
 
     def _hold(self, descriptor: int | None) -> None:
         if self._descriptor is not None:
@@ -103,3 +99,14 @@ class Entry:
         self._descriptor = descriptor
         if descriptor is not None:
             _held.add(descriptor)
+
+
+def _found(call: Callable[..., object], *paths: str) -> bool:
+    """Make a call, and return False if something on its paths has vanished."""
+    try:
+        call(*paths)
+    except OSError as error:
+        if error.errno not in GONE:
+            raise
+        return False
+    return True

@@ -11,10 +11,11 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
+        package = module.removeprefix("google.").partition(".")[0]
         raise ConfigError(
-            f"this needs {error.name}, which comes with the `{extra}` extra. In a clone of "
+            f"this needs {package}, which comes with the `{extra}` extra. In a clone of "
             f'batchspool, run: pip install ".[{extra}]"'
         ) from None
 

@@ -4,9 +4,12 @@ import re
 from contextlib import suppress
 
 from . import records
-from .layout import FAILURES, OWNER, TAG, QueueDir, remove
+from .layout import FAILURES, OWNER, QueueDir, remove
 
-_NAME = re.compile(rf"{OWNER}\.(?:crash|{TAG})")
+DISK = "disk"
+"""In place of a tag: the disk is smaller than one file."""
+
+_NAME = re.compile(rf"{OWNER}\.(?:crash|(disk|[0-9a-f]{{12}}))")
 
 
 def leave_note(queue: QueueDir, owner: str, text: str, *, tag: str | None = None) -> None:
@@ -31,6 +34,8 @@ def read_note(queue: QueueDir, *, tag: str | None = None) -> str | None:
     return None
 
 
-def clear_notes(queue: QueueDir) -> None:
-    for name in list_notes(queue):
-        remove(queue.path(FAILURES, name))
+def clear_notes(queue: QueueDir, *, tag: str | None = None) -> None:
+    """Remove every note or, with `tag`, the rejections of those controls."""
+    for name, subject in list_notes(queue).items():
+        if tag in (None, subject):
+            remove(queue.path(FAILURES, name))

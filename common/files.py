@@ -68,14 +68,14 @@ class FileFormat:
         }
         _save({"tensors": ordered, "metadata": metadata}, target)
 
-    def read(self, path: str, file: FileId, batches: range, *, pinned: bool = False) -> list[torch.Tensor]:
+    def read(self, path: str, file: FileId, batches: range) -> list[torch.Tensor]:
         """Return, for each field, the verified `batches` of a file as (batches, batch_size, ...).
 
         Raises `DamagedFileError` if the file does not hold them, and `OSError` if it cannot be opened.
         """
         with open(path, "rb", buffering=0) as source:
             try:
-                return list(self._read(source, file, batches, pinned))
+                return list(self._read(source, file, batches))
             except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
                 raise DamagedFileError(str(error)) from error
             except (OSError, OverflowError) as error:
@@ -83,16 +83,14 @@ class FileFormat:
                     raise
                 raise DamagedFileError(f"it cannot be read through: {error}") from error
 
-    def _read(
-        self, source: IO[bytes], file: FileId, batches: range, pinned: bool
-    ) -> Iterator[torch.Tensor]:
+    def _read(self, source: IO[bytes], file: FileId, batches: range) -> Iterator[torch.Tensor]:
         descriptor = source.fileno()
         *records, (table_offset, _) = _records(source, len(self.fields) + 1)
         table = np.empty((len(self.fields), self.num_batches), np.uint64)
         _fill(descriptor, table, table_offset)
         for field, (offset, size), expected in zip(self.fields, records, table, strict=True):
             shape = (len(batches), self.batch_size, *field.shape)
-            tensor = torch.empty(shape, dtype=self._stored_dtype(field, size), pin_memory=pinned)
+            tensor = torch.empty(shape, dtype=self._stored_dtype(field, size), device="cpu")
             rows = _bytes_by_batch(tensor, len(batches))
             if batches.step == 1:
                 _fill(descriptor, rows, offset + batches.start * rows.shape[1])

@@ -5,17 +5,22 @@ cost as much as the system calls do.
 """
 
 import errno
+import math
 import os
 import re
 import secrets
 import stat
 from contextlib import suppress
+from pathlib import PurePath
 from typing import BinaryIO, NamedTuple
 
 from .errors import ConfigError, QueueError
 
 SPLITS = ("train", "val")
-DRAFTS, CURSORS, MEMBERS, FAILURES = ".drafts", ".cursors", ".members", ".failures"
+DRAFTS, CURSORS, FAILURES = ".drafts", ".cursors", ".failures"
+MEMBERS, TRAINERS = ".members", ".trainers"
+"""Producers and trainers are listed apart, so that no rank has to list all the others."""
+FOLDERS = (*SPLITS, DRAFTS, CURSORS, MEMBERS, TRAINERS, FAILURES)
 
 # Pieces of the patterns that recognise our own names. Nothing else is ever deleted.
 OWNER = r"([0-9a-f]{20})"
@@ -71,14 +76,23 @@ class QueueDir:
     def path(self, *parts: object) -> str:
         return "/".join([self.root, *map(str, parts)])
 
+    def exists(self) -> bool:
+        """NFS remembers that the root was missing, until a listing of the folder above shows otherwise."""
+        if os.path.isdir(self.root):
+            return True
+        for parent in reversed(PurePath(self.root).parents):
+            with suppress(OSError):
+                os.scandir(parent).close()
+        return os.path.isdir(self.root)
+
     def prepare(self) -> None:
         """Create whatever folders are missing, with the root's group and permissions."""
-        if not os.path.isdir(self.root):
+        if not self.exists():
             os.makedirs(self.root, exist_ok=True)
             self._share(self.root, 0o2777)
         root = os.stat(self.root)
         self._access = (stat.S_IMODE(root.st_mode), root.st_gid)
-        for folder in (*SPLITS, DRAFTS, CURSORS, MEMBERS, FAILURES):
+        for folder in set(FOLDERS).difference(self.names()):
             with suppress(FileExistsError):
                 os.mkdir(self.path(folder))
                 # Without the sticky bit, since each user deletes what another has made.
@@ -121,6 +135,8 @@ class QueueDir:
 
     def create(self, path: str) -> BinaryIO:
         """Open a new file that everyone who may use the queue can use."""
+        if self._access is None:
+            self.prepare()
         file = open(path, "xb", buffering=1 << 16)  # noqa: SIM115
         self._share(file.fileno(), 0o666)
         return file
@@ -134,6 +150,13 @@ class QueueDir:
             os.rename(draft, path)
         finally:
             remove(draft)
+
+    def space(self) -> tuple[float, float]:
+        """Return the free and the total bytes of the disk. Both are infinite if it does not say."""
+        disk = os.statvfs(self.root)
+        if not disk.f_blocks:
+            return math.inf, math.inf
+        return disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize
 
     def unusable(self, error: OSError) -> QueueError:
         return QueueError(

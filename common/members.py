@@ -3,16 +3,18 @@
 Each process shows one entry, `<id>.<heartbeat>.<state>.<pace>`, whose content is its *card*. It is alive
 if it is seen to hold that entry's lock, or to move its heartbeat. Timestamps are never compared, so clocks
 may differ. A wrong verdict costs time and never changes what a stream delivers.
+
+Every call here may be a request to a file server that hundreds of ranks share. So heartbeats are read from
+one listing, and only a few entries are ever opened.
 """
 
-import fcntl
 import os
 import re
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
@@ -21,12 +23,15 @@ from typing import Any
 
 from . import records
 from .entries import Entry
-from .layout import MEMBERS, OWNER, QueueDir
+from .layout import MEMBERS, OWNER, TRAINERS, QueueDir
+from .locks import lock
 from .pace import Pace
 
-HEARTBEAT_S = 0.5
+HEARTBEAT_S = 1.0
 LEASE_S = 5.0
 """A heartbeat that stands still for this long has stopped."""
+FEW = 8
+"""Up to this many processes of a kind are watched closely. More make a crowd, in which each is sparing."""
 
 
 class State(StrEnum):
@@ -34,7 +39,7 @@ class State(StrEnum):
     PREPARING = "preparing"  # A producer that is loading its data; it has no stream yet.
     JOINING = "joining"
     SERVING = "serving"
-    FULL = "full"  # Serving, but the disk is full.
+    FULL = "full"  # Serving, but the disk has no room for a file that is needed.
     WAITING = "waiting"  # A consumer with no stream yet.
     BOUND = "bound"
 
@@ -42,19 +47,11 @@ class State(StrEnum):
 _NAME = re.compile(rf"{OWNER}\.[0-9]{{12}}\.({'|'.join(State)})\.([0-9]+)-([0-9]+)")
 
 
-def lock_domain(queue: QueueDir) -> str | None:
-    """Return a name shared by exactly the processes that see each other's locks here, if locks work."""
+def lock_domain(queue: QueueDir) -> str:
+    """Return a name shared only by processes that are sure to see each other's locks here."""
     boot = Path("/proc/sys/kernel/random/boot_id")
-    try:
-        host = boot.read_text().strip() if boot.exists() else socket.gethostname()
-        descriptor = os.open(queue.path(MEMBERS), os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            return f"{host}/{os.fstat(descriptor).st_dev}"
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return None
+    host = boot.read_text().strip() if boot.exists() else socket.gethostname()
+    return f"{host}/{os.stat(queue.root).st_dev}"
 
 
 class Member:
@@ -70,7 +67,8 @@ class Member:
         self.entries: set[Entry] = set()
         self._queue, self._state, self._shy = queue, state, shy
         self._card: Mapping[str, Any] = {}
-        self._entry: Entry | None = None
+        folder = TRAINERS if state == State.WAITING else MEMBERS
+        self._entry = Entry(queue, folder, self.id, self._encoded_card)
         self._card_changed = False
         self._beats = 0
         self._mutex = threading.Lock()
@@ -89,32 +87,36 @@ class Member:
     def close(self) -> None:
         self._closed.set()
         with self._mutex:
-            if self._entry is not None:
-                self._entry.close()
+            self._entry.close()
 
-    def _beat(self) -> None:
-        if self._closed.is_set():
-            return
-        content = None
-        if self._entry is None or self._card_changed:
-            self._queue.prepare()
-            domain = lock_domain(self._queue)
-            who = {"host": socket.gethostname(), "pid": os.getpid(), "lock_domain": domain}
-            content, self._card_changed = records.encode({**self._card, **who}), False
-            if self._entry is None:
-                self._entry = Entry(self._queue, MEMBERS, self.id, content, locked=bool(domain))
+    def restore(self, entries: Iterable[Entry] | None = None) -> None:
+        """Put back those of `entries` that have vanished, by default of all that were added."""
+        for entry in list(self.entries) if entries is None else entries:
+            with suppress(OSError):
+                entry.restore()
+
+    def _encoded_card(self, locked: bool) -> bytes:
+        domain = lock_domain(self._queue) if locked else None
+        return records.encode(
+            {**self._card, "host": socket.gethostname(), "pid": os.getpid(), "lock_domain": domain}
+        )
+
+    def _beat(self) -> bool:
+        """Move the heartbeat, and return whether the entry had to be written."""
         self._beats += 1
         pace = "-".join(str(round(1000 * figure)) for figure in self.pace.sample())
-        self._entry.show(f"{self._beats:012d}.{self._state}.{pace}", content)
+        anew, self._card_changed = self._card_changed, False
+        return self._entry.show(f"{self._beats:012d}.{self._state}.{pace}", anew=anew)
 
     def _live(self) -> None:
         while not self._closed.wait(HEARTBEAT_S):
+            was_lost = True
             with suppress(OSError), self._mutex:
-                if not self._shy or MEMBERS in self._queue.names():
-                    self._beat()
-            for entry in list(self.entries):
-                with suppress(OSError):
-                    entry.restore()
+                self._shy = self._shy and not (self._queue.exists() and MEMBERS in self._queue.names())
+                was_lost = not self._shy and self._beat()
+            # Whatever took this entry has probably taken the others. Otherwise they are checked in turn.
+            if entries := list(self.entries):
+                self.restore(entries if was_lost else [entries[self._beats % len(entries)]])
 
 
 @dataclass
@@ -122,11 +124,14 @@ class Peer:
     """What has been seen of one member. Times are on the observer's own monotonic clock."""
 
     id: str
+    folder: str
     name: str
     state: State
     changed_at: float
     moved: bool = False
     card: Mapping[str, Any] | None = None
+    examined: bool = False
+    """The last look tried to read its card. In a crowd, most are not."""
     damaged: bool = False
     locked: bool | None = None
     probed_at: float = float("-inf")
@@ -136,6 +141,10 @@ class Peer:
     @property
     def silent(self) -> bool:
         return time.monotonic() - self.changed_at > LEASE_S
+
+    @property
+    def late(self) -> bool:
+        return time.monotonic() - self.changed_at > 2 * HEARTBEAT_S
 
     @property
     def alive(self) -> bool | None:
@@ -158,53 +167,82 @@ class Peer:
 
 
 class Roster:
-    """Watches the members of a queue. Safe to share between threads."""
+    """Watches the members of a queue. Safe to share between threads.
 
-    def __init__(self, queue: QueueDir) -> None:
-        self._queue = queue
+    Args:
+        trainers: Whether to list the trainers too.
+        just_one: Examine only one member that seems to be alive, which is all that a rank needs.
+    """
+
+    def __init__(self, queue: QueueDir, *, trainers: bool = True, just_one: bool = False) -> None:
+        self._queue, self._just_one = queue, just_one
+        self._folders = (MEMBERS, TRAINERS) if trainers else (MEMBERS,)
         self._peers: dict[str, Peer] = {}
         self._looked_at = float("-inf")
         self._domain: str | None = None
         self._mutex = threading.Lock()
 
-    def look(self, *, max_age_s: float = HEARTBEAT_S) -> dict[str, Peer]:
-        """Return the members by id. Locks are probed again once the last probe is `max_age_s` old."""
+    def look(self, *, max_age_s: float = HEARTBEAT_S / 2, everyone: bool = False) -> dict[str, Peer]:
+        """Return the members by id.
+
+        Args:
+            max_age_s: A lock is probed again once the last probe is this old.
+            everyone: Examine every member, even in a crowd.
+        """
         with self._mutex:
             now = time.monotonic()
             watching, self._looked_at = now - self._looked_at < LEASE_S, now
-            # Sorted, so that an entry listed twice during a rename counts under its newer name.
-            matches = map(_NAME.fullmatch, sorted(self._queue.names(MEMBERS)))
-            peers = {}
-            for match in {match[1]: match for match in matches if match}.values():
-                name, state = match[0], State(match[2])
-                peer = self._peers.get(match[1]) or Peer(match[1], name, state, now)
-                peer.batches_per_s, peer.time_share = int(match[3]) / 1000, int(match[4]) / 1000
-                if peer.state != state:
-                    peer.state, peer.card = state, None
-                if peer.name != name:
-                    # After a long gap the move may itself be long past, and proves nothing.
-                    peer.name, peer.changed_at, peer.moved = name, now, watching
-                if peer.card is None or now - peer.probed_at >= max_age_s:
-                    with suppress(OSError):  # Renamed since the listing; the next look will do.
-                        self._probe(peer)
-                        peer.probed_at = now
-                peers[peer.id] = peer
+            peers: dict[str, Peer] = {}
+            for folder in self._folders:
+                listed = self._list(folder, now, watching)
+                quota = 1 if self._just_one else len(listed) if everyone or len(listed) <= FEW else 2
+                for peer in sorted(listed, key=_least_telling):
+                    # A producer's card says how large the backlog is, on which all of them must agree.
+                    needs_card = peer.card is None and peer.serving and not self._just_one
+                    peer.examined = quota > 0 or peer.late or needs_card
+                    if not peer.examined:
+                        peer.locked, peer.probed_at = peer.locked and None, float("-inf")
+                    elif peer.card is None or now - peer.probed_at >= max_age_s:
+                        with suppress(OSError):  # Renamed since the listing; the next look will do.
+                            self._probe(peer)
+                            peer.probed_at = now
+                    quota -= peer.alive is not False and not peer.late
+                peers |= {peer.id: peer for peer in listed}
             self._peers = peers
             return peers
 
+    def _list(self, folder: str, now: float, watching: bool) -> list[Peer]:
+        # Sorted, so that an entry listed twice during a rename counts under its newer name.
+        matches = map(_NAME.fullmatch, sorted(self._queue.names(folder)))
+        peers = []
+        for match in {match[1]: match for match in matches if match}.values():
+            name, state = match[0], State(match[2])
+            peer = self._peers.get(match[1]) or Peer(match[1], folder, name, state, now)
+            peer.batches_per_s, peer.time_share = int(match[3]) / 1000, int(match[4]) / 1000
+            if peer.state != state:
+                peer.state, peer.card = state, None
+            if peer.name != name:
+                # After a long gap the move may itself be long past, and proves nothing.
+                peer.name, peer.changed_at, peer.moved = name, now, watching
+                peer.locked = peer.locked or None
+            peers.append(peer)
+        return peers
+
     def _probe(self, peer: Peer) -> None:
-        path = self._queue.path(MEMBERS, peer.name)
+        path = self._queue.path(peer.folder, peer.name)
         if peer.card is None:
             peer.card = records.read(path)
             peer.damaged = peer.card is None
             self._domain = self._domain or lock_domain(self._queue)
-        if self._domain and peer.card and peer.card["lock_domain"] == self._domain:
+        if peer.card and peer.card["lock_domain"] == self._domain:
             with open(path, "rb", buffering=0) as file:
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                    peer.locked = False
-                except BlockingIOError:
-                    peer.locked = True
+                taken = lock(file, shared=True)
+            peer.locked = None if taken is None else not taken
+
+
+def _least_telling(peer: Peer) -> tuple[bool, ...]:
+    """Put first the members that have a stream and are seen to live, and of those the ones already read."""
+    return not (peer.serving or peer.state == State.BOUND), not peer.alive, peer.card is None
 
 
 def present(peers: Mapping[str, Peer], owner: str) -> bool:
@@ -212,7 +250,7 @@ def present(peers: Mapping[str, Peer], owner: str) -> bool:
     return owner in peers and peers[owner].alive is not False
 
 
-def window_files(peers: Mapping[str, Peer], default: int) -> int:
-    """Return how many files a cursor wants: the largest `max_backlog_files` of any producer."""
-    serving = (peer for peer in peers.values() if peer.serving and peer.alive is not False)
-    return max((peer.card["max_backlog_files"] for peer in serving if peer.card), default=default)
+def largest(peers: Mapping[str, Peer], meta: Mapping[str, Any], key: str) -> int:
+    """Return the largest value that any serving producer has for a key, or else the one in `meta`."""
+    cards = (peer.card for peer in peers.values() if peer.serving and peer.alive is not False)
+    return int(max((card[key] for card in cards if card and key in card), default=meta[key]))

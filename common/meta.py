@@ -45,7 +45,7 @@ def write_meta(queue: QueueDir, meta: Mapping[str, Any], owner: str) -> None:
 def card_of(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of `meta` that a process shows to the others."""
     keys = ("fingerprint", "stream", "contract", "code", "first_files", "max_backlog_files")
-    more = ("made_with", "format_1_stream", "name", "train")
+    more = ("made_with", "format_1_stream", "name", "train", "max_backlog_bytes", "file_bytes")
     return {key: meta[key] for key in (*keys, *more) if key in meta}
 
 

@@ -57,6 +57,11 @@ def stopping() -> bool:
     return _Stop.number is not None
 
 
+def stopped() -> Stopped:
+    """Return the exception for this process's stop signal, or for SIGTERM if another process got it."""
+    return Stopped(_Stop.number or signal.SIGTERM)
+
+
 def die_on_signals() -> None:
     """End silently on either signal: right while importing, when there is nothing to tidy."""
     for number in _SIGNALS:
@@ -64,11 +69,12 @@ def die_on_signals() -> None:
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Delay the effect of `stop_on_signals` until the block ends."""
-    _Stop.delayed = True
+def uninterrupted(delayed: bool = True) -> Iterator[None]:
+    """Delay the effect of `stop_on_signals` until the block ends. False allows it again within one."""
+    outer, _Stop.delayed = _Stop.delayed, delayed
     try:
+        _deliver()
         yield
     finally:
-        _Stop.delayed = False
+        _Stop.delayed = outer
     _deliver()

@@ -4,10 +4,10 @@ import time
 
 
 class Backoff:
-    """Pauses that grow with the wait, so that looking adds at most an eighth to it, or `longest_s`."""
+    """Pauses that grow with the wait, so that looking adds at most `share` to it, or `longest_s`."""
 
-    def __init__(self, shortest_s: float = 0.0002, longest_s: float = 0.05) -> None:
-        self._shortest_s, self._longest_s = shortest_s, longest_s
+    def __init__(self, *, longest_s: float, shortest_s: float = 0.0002, share: float = 1 / 8) -> None:
+        self._shortest_s, self._longest_s, self._share = shortest_s, longest_s, share
         self._since: float | None = None
 
     def reset(self) -> None:
@@ -17,4 +17,4 @@ class Backoff:
         now = time.monotonic()
         if self._since is None:
             self._since = now
-        return min(max((now - self._since) / 8, self._shortest_s), self._longest_s)
+        return min(max((now - self._since) * self._share, self._shortest_s), self._longest_s)

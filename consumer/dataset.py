@@ -13,7 +13,7 @@ from pydantic_core import from_json, to_json
 from torch.utils.data import get_worker_info
 
 from ..common.cursors import ENDLESS
-from ..common.errors import ConfigError, QueueError
+from ..common.errors import ConfigError, ControlsError, QueueError
 from ..common.layout import SPLITS, QueueDir, check_split
 from ..common.memory import reuse_large_buffers
 from ..common.stream import Stream
@@ -34,7 +34,8 @@ class DatasetConsumer:
         device: Where batches are delivered.
         rank, world_size: The data-parallel position. They default to torch.distributed's, then to
             `RANK` and `WORLD_SIZE`. At index `i`, this consumer takes batch `i + rank`.
-        timeout_s: Bounds a wait during which no producer is alive. None waits for ever.
+        timeout_s: Bounds a wait during which no producer is alive, or the disk is full.
+            None waits for ever.
         expect: Values that `meta` must have, such as `{"block_size": 1024}`.
         stream: The only stream to accept, from `batchspool.producers.stream_of(config)`.
     """
@@ -62,7 +63,7 @@ class DatasetConsumer:
         if timeout_s is not None and not timeout_s >= 0:
             raise ConfigError(f"timeout_s must be None or at least 0, not {timeout_s!r}")
         self._device = Device(device)
-        self._link = Link(QueueDir(queue), timeout_s, dict(expect or {}), stream)
+        self._link = Link(QueueDir(queue), timeout_s, dict(expect or {}), stream, self.world_size)
         self._pid = os.getpid()
         self._starts = dict.fromkeys(SPLITS, 0)  # The position of a split that has no feed.
         self._controls: dict[str, Any] = {}
@@ -120,9 +121,10 @@ class DatasetConsumer:
             feed = self._feeds[split] = self._open(split, self._starts[split], ENDLESS, controls)
         try:
             return feed.take()
-        except Exception:
-            if feed.failed:
-                self._restart(split, self._position(split))  # So that the caller can try again.
+        except Exception as error:
+            if feed.failed or isinstance(error, ControlsError):  # The next call then starts afresh.
+                self._starts[split] = self._position(split)
+                self._feeds.pop(split).close()
             raise
 
     def eval_batches(self, split: str, count: int) -> Iterator[Batch]:

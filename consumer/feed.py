@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from ..common.cursors import batches_in_file
@@ -50,9 +49,9 @@ class Feed:
         self._closed = False
         self._changed = threading.Condition()
         self._wake = threading.Event()
-        self._thread = threading.Thread(
-            target=self._run, args=[device.context()], name=f"batchspool-{split}", daemon=True
-        )
+        self._blocked: Backoff | None = None  # Paces the thread while the trainer waits for it.
+        self._listed: set[str] = set()
+        self._thread = threading.Thread(target=self._run, name=f"batchspool-{split}", daemon=True)
         self._thread.start()
 
     @property
@@ -87,38 +86,50 @@ class Feed:
         return FileId(self._cursor.split, batch // self._format.num_batches, self._cursor.tag)
 
     def _await_share(self) -> Share:
-        patience = None
         with self._pace:
-            while True:
-                with self._changed:
-                    for share in self._shares:
-                        if share.first == self.next_batch:
-                            return share
-                    if self._error is not None:
-                        raise self._error
-                    if self._closed:
-                        raise QueueError("the consumer was closed")
-                    if self._changed.wait(0.1):
-                        continue
-                patience = patience or self._link.patience(self._file_of(self.next_batch))
-                patience.check()
+            if share := self._share_within(0):
+                return share
+            self._blocked = Backoff(longest_s=self._link.longest_pause_s)
+            self._wake.set()
+            try:
+                if share := self._share_within(0.1):
+                    return share
+                with self._link.waiting(self._file_of(self.next_batch)) as patience:
+                    while not share:
+                        patience.check()
+                        share = self._share_within(0.1)
+                    return share
+            finally:
+                self._blocked = None
 
-    def _run(self, device_context: AbstractContextManager[Any]) -> None:
-        backoff = Backoff()
+    def _share_within(self, timeout_s: float) -> Share | None:
+        with self._changed:
+            while True:
+                for share in self._shares:
+                    if share.first == self.next_batch:
+                        return share
+                if self._error is not None:
+                    raise self._error
+                if self._closed:
+                    raise QueueError("the consumer was closed")
+                if not timeout_s or not self._changed.wait(timeout_s):
+                    return None
+
+    def _run(self) -> None:
+        ahead = Backoff(longest_s=1)
         try:
-            with device_context:
-                while True:
-                    self._wake.clear()
-                    closing = self._closed
-                    self._release_passed()
-                    if closing:
-                        return
-                    if len(self._shares) >= FILES_HELD or self._next_to_read >= self._cursor.stop:
-                        self._wake.wait()
-                    elif self._read_next():
-                        backoff.reset()
-                    else:
-                        self._wake.wait(backoff.next_s())
+            while True:
+                self._wake.clear()
+                closing = self._closed
+                self._release_passed()
+                if closing:
+                    return
+                if len(self._shares) >= FILES_HELD or self._next_to_read >= self._cursor.stop:
+                    self._wake.wait()
+                elif self._read_next():
+                    ahead.reset()
+                else:
+                    self._wake.wait((self._blocked or ahead).next_s())
         except BaseException as error:
             with self._changed:
                 queue = self._link.queue
@@ -140,13 +151,16 @@ class Feed:
         """Read the next file if it is there and sound."""
         queue, per_file = self._link.queue, self._format.num_batches
         file = self._file_of(self._next_to_read)
-        if not queue.has(file):
-            return False
+        if file.name not in self._listed:  # One listing serves for a whole backlog.
+            self._listed = set(queue.names(file.split))
+            if file.name not in self._listed:
+                return False
+        self._listed.remove(file.name)
         batches = batches_in_file(self._next_to_read, self._stride, self._cursor.stop, per_file)
         start = file.file_idx * per_file
         within = range(batches.start - start, batches.stop - start, batches.step)
         try:
-            tensors = self._format.read(queue.path(file), file, within, pinned=self._device.pinned)
+            tensors = self._format.read(queue.path(file), file, within)
         except DamagedFileError as error:
             self._discard(file, error)
             return False

@@ -1,6 +1,7 @@
 """A Hugging Face `Trainer` that reads a queue and resumes exactly."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,11 @@ from .evaluation import Evaluation
 from .packed_models import model_inputs
 
 transformers = require("transformers", "hf")
+
+if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 57):
+    raise ConfigError(
+        f"QueueTrainer needs transformers 4.57 or later, and {transformers.__version__} is installed"
+    )
 
 STATE_KEY = "batchspool"
 
@@ -38,7 +44,9 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, train_dataset=None, eval_dataset=data, **kwargs)
-        replicas = self.args.world_size // (self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
+        # Older releases lack some of these kinds of parallelism.
+        sharing = (getattr(self, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp"))
+        replicas = self.args.world_size // math.prod(sharing)
         if data.world_size != replicas:
             raise ConfigError(
                 f"the Trainer has {replicas} data-parallel ranks, but the consumer's world_size is "
@@ -49,13 +57,11 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         self.args.per_device_train_batch_size = self.args.per_device_eval_batch_size = data.meta[
             "batch_size"
         ]
+        self.args.ignore_data_skip = True  # `_Restore` seeks instead.
         self.callback_handler.callbacks.insert(0, _Restore(data))
 
     def get_train_dataloader(self) -> "_Converted":
         return _Converted(self.data, self._inputs)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        return dataloader  # `_Restore` has already sought.
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and eval_dataset is not self.data:

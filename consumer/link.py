@@ -11,8 +11,9 @@ from ..common import records
 from ..common.cursors import Cursor, list_cursors, window
 from ..common.entries import Entry
 from ..common.errors import StreamMismatchError
+from ..common.failures import clear_notes
 from ..common.layout import CURSORS, REFUSED, FileId, QueueDir, remove
-from ..common.members import Member, Roster, State, present, window_files
+from ..common.members import FEW, Member, Roster, State, largest, present
 from ..common.meta import card_of, read_meta, same_edition
 from ..common.stream import Stream, differences, tag_of
 from ..common.waiting import Backoff
@@ -27,8 +28,13 @@ class Link:
         timeout_s: float | None,
         expect: Mapping[str, Any],
         stream: Stream | None,
+        world_size: int,
     ) -> None:
-        self.queue, self.roster = queue, Roster(queue)
+        self.queue, self._everyone = queue, Roster(queue)
+        self.roster = Roster(queue, trainers=False, just_one=True)
+        self._in_crowd = world_size > FEW
+        self.longest_pause_s = 0.25 if self._in_crowd else 0.05
+        """Between looks while the trainer is blocked. The ranks of a large job share one file server."""
         self.meta: dict[str, Any] | None = None
         self.counts: Counter[str] = Counter()
         self._timeout_s, self._expect = timeout_s, expect
@@ -64,28 +70,41 @@ class Link:
     def bind(self) -> dict[str, Any]:
         """Return the stream's description, waiting until one can be trusted."""
         if self.meta is None:
-            patience, backoff = self.patience(None), Backoff(shortest_s=0.005)
-            while (meta := self._trusted_meta()) is None:
-                patience.check()
-                time.sleep(backoff.next_s())
+            backoff, is_due = Backoff(shortest_s=0.005, longest_s=self.longest_pause_s), True
+            with self.waiting(None) as patience:
+                while (meta := self._trusted_meta(even_unserved=is_due)) is None:
+                    is_due = patience.check()
+                    time.sleep(backoff.next_s())
             self._check_expectations(meta)
             with self._writing():
                 self._member.announce(State.BOUND, card_of(meta))
             self.meta = meta
         return self.meta
 
-    def patience(self, file: FileId | None) -> Patience:
-        return Patience(self.queue, self.roster, self.meta, file, self._timeout_s)
+    @contextmanager
+    def waiting(self, file: FileId | None) -> Iterator[Patience]:
+        """Wait for a file or for `meta.pkl`. The producers hear of it if that lasts."""
+        entry = Entry(self.queue, CURSORS, f"{self._member.id}.waits", b"")
+
+        def remind(file: FileId | None) -> None:
+            self._member.restore()
+            with self._writing():
+                entry.show(".".join(map(str, [next(self._serials), *(file or ())])))
+
+        try:
+            yield Patience(self.queue, self.roster, self.meta, file, self._timeout_s, remind)
+        finally:
+            entry.close()
 
     def _producers(self) -> list[Mapping[str, Any]]:
         peers = self.roster.look(max_age_s=0).values()
         return [peer.card for peer in peers if peer.serving and peer.alive and peer.card]
 
-    def _trusted_meta(self) -> dict[str, Any] | None:
+    def _trusted_meta(self, *, even_unserved: bool) -> dict[str, Any] | None:
         producers, named, saved = self._producers(), self._named, self._saved
         for producer in producers:
             self._refuse_other(producer, saved)
-        meta = read_meta(self.queue) if producers or named or saved else None
+        meta = read_meta(self.queue) if producers or (even_unserved and (named or saved)) else None
         if meta is None:
             return None
         if producers:
@@ -121,6 +140,9 @@ class Link:
     def open_cursor(self, split: str, batches: range, controls: Mapping[str, Any]) -> tuple[Cursor, Entry]:
         """Ask the producers for `batches` of a split."""
         tag = tag_of(self.bind()["fingerprint"], controls)
+        if controls:  # Asking again deserves another try: what they name may be there by now.
+            with self._writing():
+                clear_notes(self.queue, tag=tag)
         serial = next(self._serials)
         cursor = Cursor(self._member.id, serial, split, batches.start, batches.step, batches.stop, tag)
         content = records.encode(dict(controls)) if controls else b""
@@ -138,7 +160,12 @@ class Link:
         entry.close()
 
     def release(self, files: list[FileId]) -> None:
-        """Delete files that this consumer has passed, unless a live cursor still wants them."""
+        """Delete files that this consumer has passed, unless a live cursor still wants them.
+
+        The ranks of a large job leave that to the producers, since each would have to list all cursors.
+        """
+        if self._in_crowd:
+            return
         meta, cursors = self.bind(), list_cursors(self.queue)
         for file in files:
             end = (file.file_idx + 1) * meta["batches_per_file"]
@@ -149,10 +176,10 @@ class Link:
                 remove(self.queue.path(file))
 
     def _wanted(self, file: FileId, cursors: list[Cursor], meta: Mapping[str, Any]) -> bool:
-        peers = self.roster.look()
-        count = window_files(peers, meta["max_backlog_files"])
-        live = (cursor for cursor in cursors if present(peers, cursor.owner))
-        return any(file in window(cursor, meta["batches_per_file"], count) for cursor in live)
+        peers = self._everyone.look()
+        count = largest(peers, meta, "max_backlog_files")
+        live = (cursor for cursor in cursors if cursor.tag == file.tag and present(peers, cursor.owner))
+        return any(file.file_idx in window(cursor, meta["batches_per_file"], count) for cursor in live)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,15 +1,16 @@
 """`DataProviderBase`: a provider says what a batch is; seeding, checking and narrowing happen here."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
 import torch
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import ByteSize, Field, ValidationInfo, field_validator
 
 from ..common import schema as schemas
 from ..common.errors import ConfigError, CorpusError, ProviderError
@@ -17,7 +18,7 @@ from ..common.files import MAX_FILE_BYTES
 from ..common.layout import check_split
 from ..common.settings import Settings, folder_of, locate_all, validate
 from ..common.stream import Stream, differences
-from .columns import Columns, Value, as_values, infer_schema
+from .columns import Columns, Value, as_values, check_file_size, infer_schema
 from .identity import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
 
@@ -63,6 +64,17 @@ class DataProviderBase:
         max_backlog_files: Annotated[int, NOT_CONTENT] = Field(
             8, ge=1, le=10_000, description="Files kept ready for each trainer and split."
         )
+        max_backlog_bytes: Annotated[ByteSize | None, NOT_CONTENT] = Field(
+            None,
+            ge=1,
+            description='For the whole queue, as in `"500 MB"`. By default 2 GiB, or three files if more.',
+        )
+        max_build_s: Annotated[float | None, NOT_CONTENT] = Field(
+            None,
+            gt=0,
+            description="A worker that takes longer over a file is replaced. By default, five minutes "
+            "plus 20 times its slowest file.",
+        )
 
         @property
         def rows_per_file(self) -> int:
@@ -73,19 +85,11 @@ class DataProviderBase:
         def _locate_paths(cls, value: Any, info: ValidationInfo) -> Any:
             return locate_all(value, folder_of(info))
 
-        @model_validator(mode="after")
-        def _check_file_size(self) -> Self:
-            if (tokens := self.rows_per_file * self.block_size) > MAX_FILE_BYTES:
-                raise ValueError(
-                    f"batches_per_file * batch_size * block_size is {tokens:,} tokens, and a queue "
-                    f"file holds at most {MAX_FILE_BYTES:,} bytes; lower batches_per_file"
-                )
-            return self
-
     reproducible: bool = True
     """Set to False if files cannot be exact. They must still follow their address, and keep no state."""
 
     config: Config
+    _size_checked = False
     _content_at_start: dict[str, Any] | None = None
     _last_file: tuple[tuple[str, int, str], dict[str, torch.Tensor]] | None = None
 
@@ -168,6 +172,9 @@ class DataProviderBase:
         """Return a file's tensors in their stored types. This reseeds the global generators."""
         self._last_file = None  # A provider may build every file in the same buffers.
         fields, rows = self.fields, self.config.rows_per_file
+        if not self._size_checked:
+            self._check_size(split)
+            self._size_checked = True
         request = self._request(split, file_idx, controls or {})
         if type(self).sample_file is DataProviderBase.sample_file:
             method, parts = "sample_batch", self._batches(request)
@@ -196,6 +203,21 @@ class DataProviderBase:
         tensors = self._last_file[1]
         rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)
         return {f.name: tensors[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
+
+    def _check_size(self, split: str) -> None:
+        """If a file could be past the limit, judge that by one batch, before memory is asked for it all."""
+        config = self.config
+        widest = config.rows_per_file * sum(math.prod(f.shape) * f.dtype.itemsize for f in self.fields)
+        if type(self).sample_file is DataProviderBase.sample_file or 0 < widest <= MAX_FILE_BYTES:
+            return
+        try:
+            request = replace(self._request(split, 0, {}), rows=config.batch_size)
+            values = as_values(self.sample_file(request), config.batch_size, "sample_file")
+            columns = Columns(self.fields or infer_schema(values), config.batch_size, "sample_file")
+            columns.add(values)
+        except Exception:  # It may take only whole files. A real fault shows when one is built.
+            return
+        check_file_size(config.batches_per_file * sum(t.nbytes for t in columns.tensors().values()))
 
     def _request(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> FileRequest:
         rows, rng = self.config.rows_per_file, seed_all(self.config.seed, check_split(split), file_idx)

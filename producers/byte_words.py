@@ -12,7 +12,6 @@ from ..common.layout import SPLITS
 from ..common.schema import narrowest
 from ..packing.plan import Numbers, place
 from .base import FileRequest, schema
-from .columns import check_file_size
 from .corpus import CorpusProvider
 from .corpus.store import StoreWriter, open_store
 from .epochs import epoch_order, order_key
@@ -124,7 +123,6 @@ class ByteWords(CorpusProvider):
         config, starts = self.config, self._rows.arrays[request.split]
         order = epoch_order(request.first_row, request.rows, len(starts), self._keys[request.split])
         shape = (request.rows, config.block_size)
-        check_file_size(request.rows * config.block_size * config.word_size)
         words = np.empty((*shape, config.word_size), np.uint8)
         lengths = np.empty(shape, narrowest(0, config.word_size))
         spell(words, lengths, self.tokens_of(request.split), starts[order])

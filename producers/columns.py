@@ -21,7 +21,7 @@ _INT64 = np.dtype(np.int64)
 @cache
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
     try:
-        return torch.empty(0, dtype=dtype).numpy().dtype
+        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
     except TypeError:  # bfloat16 and the 8-bit floats.
         return None
 
@@ -77,11 +77,12 @@ class Columns:
                 f"{self._method} returned the fields {list(values)}, but the stream has "
                 f"{list(self._columns)}. Every batch of every split needs the same fields."
             )
+        size = 0
         for name, column in self._columns.items():
-            column.add(values[name])
+            column.add(values[name], size)
+            size += column.data.nbytes
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        check_file_size(sum(column.data.nbytes for column in self._columns.values()))
         return {name: column.tensor() for name, column in self._columns.items()}
 
 
@@ -101,7 +102,8 @@ class _Column:
         self._dtype = _numpy_dtype(field.dtype)
         self._low = self._high = 0
 
-    def add(self, value: Value) -> None:
+    def add(self, value: Value, other_bytes: int) -> None:
+        """`other_bytes` is what the fields before this one take in the file."""
         if value.shape[1:] != self.field.shape:
             raise self._mismatch(f"rows of shape {tuple(value.shape[1:])}", self.field.shape)
         if self._filled and self.field.dtype == torch.int64 and value.dtype == _INT64:
@@ -111,7 +113,7 @@ class _Column:
                 self._filled += len(value)
                 return
         array, dtype = self._as_array(value)
-        check_file_size(math.prod(self._shape) * dtype.itemsize)
+        check_file_size(other_bytes + math.prod(self._shape) * dtype.itemsize)
         if len(array) == self._shape[0]:
             self.data = np.require(array, dtype, ["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
             return
@@ -129,7 +131,7 @@ class _Column:
     def _as_array(self, value: Value) -> tuple[NDArray[Any], np.dtype[Any]]:
         """Return the values, and the type in which they and all earlier ones are to be stored."""
         if self._dtype is None:  # Carried as integers of the same width.
-            tensor = torch.as_tensor(value).to(self.field.dtype)
+            tensor = torch.as_tensor(value, device="cpu").to(self.field.dtype)
             array = tensor.view(SIGNED[tensor.element_size()]).numpy()
             return array, array.dtype
         array = value.float().numpy() if isinstance(value, torch.Tensor) else value

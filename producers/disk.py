@@ -4,16 +4,17 @@ import json
 import os
 import secrets
 import shutil
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
-from filelock import FileLock
 
 from ..common.cache import cache_root
 from ..common.errors import CorpusError
+from ..common.locks import lock
 from ..common.stream import digest
 
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -25,7 +26,8 @@ def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], boo
     """Return the cache folder `name`, which `build` fills unless it is already there and `sound`.
 
     Of processes that start together, one builds and the rest wait. The folder appears whole or not
-    at all, and what a killed builder left is removed by the next.
+    at all, and what a killed builder left is removed by the next. Where locks do not work, all of them
+    build, and the first to finish wins.
     """
     root = cache_root()
     folder = root / name
@@ -33,12 +35,17 @@ def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], boo
         return folder
     try:
         root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{name}.lock"):
-            if name in os.listdir(root) and sound(folder):
-                return folder
-            for left in [folder, *root.glob(f"{name}.*.draft")]:
+        with (root / f"{name}.lock").open("ab") as turn:
+            is_alone = lock(turn, wait=True)
+            if name in os.listdir(root):
+                if sound(folder):
+                    return folder
+                shutil.rmtree(folder, ignore_errors=True)
+            # Another host's draft may be in use, since a lock need not reach that far.
+            prefix = f"{name}.{digest(socket.gethostname())[:8]}"
+            for left in root.glob(f"{prefix}*.draft") if is_alone else ():
                 shutil.rmtree(left, ignore_errors=True)
-            draft = root / f"{name}.{secrets.token_hex(4)}.draft"
+            draft = root / f"{prefix}{secrets.token_hex(4)}.draft"
             try:
                 draft.mkdir()
                 build(draft)
@@ -47,7 +54,7 @@ def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], boo
                         os.fsync(opened.fileno())
                 draft.rename(folder)
             except OSError:
-                if not sound(folder):  # Else another host, which our lock does not reach, was first.
+                if name not in os.listdir(root) or not sound(folder):  # Else another builder was first.
                     raise
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -79,9 +86,7 @@ def walk(root: Path, repeats: set[Path] | None = None) -> Iterator[tuple[Path, b
                 yield path, False
                 continue
             real = path.resolve()
-            if repeats is not None and (
-                path in repeats or real in seen or (entry.is_symlink() and is_walked(real))
-            ):
+            if repeats is not None and (real in seen or (entry.is_symlink() and is_walked(real))):
                 repeats.add(path)
             elif real not in parents:
                 seen.add(real)

@@ -78,7 +78,20 @@ def build(
         try:
             return provider.build_file(split, file_idx, controls)
         except (ValueError, LookupError, TypeError, FileNotFoundError, IsADirectoryError) as error:
-            if not controls:
+            if not controls or _fails(provider, split, file_idx, {}):
                 raise
-            name, cause = type(provider).__name__, f"{type(error).__name__}: {error}"
-            raise ControlsError(f"{name} rejected the controls {controls}: {cause}") from error
+            # Such an error is seldom raised on purpose. It is a bug if the same controls suit another file.
+            is_slip = isinstance(error, LookupError | TypeError)
+            if is_slip and not _fails(provider, split, int(file_idx == 0), controls):
+                raise
+            name = type(provider).__name__
+            summary = f"{name} rejected the controls {controls}: {type(error).__name__}: {error}"
+            raise ControlsError(f"{summary}\n{users_traceback(error)}") from error
+
+
+def _fails(provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]) -> bool:
+    try:
+        provider.build_file(split, file_idx, controls)
+    except Exception:
+        return True
+    return False

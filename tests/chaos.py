@@ -5,23 +5,26 @@ killed again and again and resumes from its saved state at another world size. E
 anyone receives is compared with the one that the provider builds without a queue.
 """
 
+import errno
+import faulthandler
 import itertools
 import logging
 import os
 import random
 import shutil
 import signal
+import subprocess
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
-from functools import lru_cache
+from contextlib import closing, contextmanager, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 
 import click
 import psutil
 import torch
-from support import PROCESSES, Producer, config, until
+from support import PROCESSES, Producer, can, config, gone, until
 
 from batchspool.consumer import DatasetConsumer
 from batchspool.producers import load_provider
@@ -29,8 +32,10 @@ from batchspool.producers.serving.workers import supervise
 
 WINDOW, PER_FILE, ROWS, MOST_RANKS = 6, 10, 4, 3
 STREAM = config(
-    "char_diffusion", batch_size=ROWS, block_size=64, batches_per_file=PER_FILE, max_backlog_files=WINDOW
+    "Hangable", batch_size=ROWS, block_size=64, batches_per_file=PER_FILE, max_backlog_files=WINDOW
 )
+DISK_KB = 200
+"""Less than the windows ask for: beside the queue's own entries, it holds about twenty files."""
 
 
 def receive(queue, rank, world_size, state, allowed, position):
@@ -52,13 +57,26 @@ def receive(queue, rank, world_size, state, allowed, position):
             assert position.value == index - rank + world_size
 
 
+@contextmanager
+def suppress_full():
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+
+
 def silence():
     logging.getLogger("batchspool").setLevel(logging.ERROR)
 
 
-def run_workers(queue):
+def run_workers(queue, triggers):
     silence()
-    supervise(STREAM, str(queue), 2, lambda: None)
+    faulthandler.register = lambda *arguments: signal.signal(
+        signal.SIGUSR2, signal.SIG_IGN
+    )  # No tracebacks.
+    impatient = config(**STREAM.stream | {"triggers": str(triggers), "max_build_s": 1})
+    supervise(impatient, str(queue), 2, lambda: None)
 
 
 class Job:
@@ -84,18 +102,21 @@ class Job:
 
 
 class Chaos:
-    def __init__(self, queue, seed):
-        self.queue, self.random = queue, random.Random(seed)
+    def __init__(self, folder, is_small, seed):
+        queue = self.queue = folder / "disk/queue"
+        self.triggers, self.is_small, self.random = folder / "triggers", is_small, random.Random(seed)
+        self.triggers.mkdir()
+        self.replaced = 0
         self.allowed = PROCESSES.RawValue("q", 0)
-        other = Producer(config(seed=1), queue.with_name("other"))
-        self.foreign = until(lambda: next(queue.with_name("other").glob("train/*.pt"), None)).read_bytes()
+        other = Producer(config(seed=1), folder / "other")
+        self.foreign = until(lambda: next(folder.glob("other/train/*.pt"), None)).read_bytes()
         other.kill()
         self.lasting, self.passing = Producer(STREAM, queue).serving(), Producer(STREAM, queue)
         self.start_workers()
         self.trainer, self.job = Job(queue, 1, 0, self.allowed), Job(queue, 2, 0, self.allowed)
 
     def start_workers(self):
-        self.parent = PROCESSES.Process(target=run_workers, args=(self.queue,))
+        self.parent = PROCESSES.Process(target=run_workers, args=(self.queue, self.triggers))
         self.parent.start()
 
     def close(self):
@@ -107,13 +128,13 @@ class Chaos:
         return self.random.choice(sorted(self.queue.glob(pattern)))
 
     def flip(self, pattern):
-        with self.pick(pattern).open("r+b") as file:
+        with suppress_full(), self.pick(pattern).open("r+b") as file:
             data = file.read() or b"\0"
             file.seek(place := self.random.randrange(len(data)))
             file.write(bytes([data[place] ^ 1 << self.random.randrange(8)]))
 
     def overwrite(self, data):
-        with self.pick("train/*.pt").open("r+b") as file:
+        with suppress_full(), self.pick("train/*.pt").open("r+b") as file:
             file.write(data)
             file.truncate()
 
@@ -126,10 +147,31 @@ class Chaos:
         self.passing.kill()
         self.passing = Producer(STREAM, self.queue)
 
+    def worker(self):
+        return self.random.choice(psutil.Process(self.parent.pid).children())
+
     def kill_worker(self):
-        self.random.choice(psutil.Process(self.parent.pid).children()).kill()
+        self.await_replacements()
+        self.worker().kill()
+
+    def await_replacements(self):
+        """Only its supervisor may end a hung worker."""
+        for trigger in list(self.triggers.iterdir()):
+            trigger.unlink(missing_ok=True)
+            if trigger.suffix == ".hung":
+                with suppress(psutil.NoSuchProcess):
+                    until(partial(gone, psutil.Process(int(trigger.stem))))
+                self.replaced += 1
+
+    def fill_disk(self):
+        filler = self.queue.with_name("filler")
+        with suppress(OSError):
+            filler.write_bytes(bytes(DISK_KB << 10))
+        time.sleep(self.random.choice([0.05] * 9 + [2]))
+        filler.unlink()
 
     def kill_parent(self):
+        self.await_replacements()
         self.parent.kill()
         self.start_workers()
 
@@ -143,12 +185,14 @@ class Chaos:
             "kill a producer": self.kill_producer,
             "kill a worker": self.kill_worker,
             "kill the workers' parent": self.kill_parent,
+            "hang a worker": lambda: (self.triggers / str(self.worker().pid)).touch(),
+            **({"fill the disk": self.fill_disk} if self.is_small else {}),
             "kill and resize a job": self.kill_ranks,
             "stop a producer": lambda: self.pause(self.lasting.process),
             "stop a rank": lambda: self.pause(self.job.ranks[0]),
             "flip a bit in a file": lambda: self.flip("train/*.pt"),
             "flip a bit in meta.pkl": lambda: self.flip("meta.pkl"),
-            "flip a bit in a private entry": lambda: self.flip(".[cm]*/*"),
+            "flip a bit in a private entry": lambda: self.flip(".[cmt]*/*"),
             "truncate a file": lambda: os.truncate(self.pick("train/*.pt"), self.random.randrange(4000)),
             "empty a file": lambda: self.overwrite(b""),
             "swap in another index": lambda: self.overwrite(self.pick("*/*.pt").read_bytes()),
@@ -186,15 +230,20 @@ class Chaos:
 def chaos(batches, faults, seed):
     """Return a report, or raise `AssertionError`."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        world = Chaos(Path(folder, "queue"), seed)
+        (disk := Path(folder, "disk")).mkdir()
+        is_small = can("mount", "-t", "tmpfs", "-o", f"size={DISK_KB}k", "none", disk)
         try:
-            injected, footprints, most_files = world.run(batches, faults)
+            with closing(Chaos(Path(folder), is_small, seed)) as world:
+                injected, footprints, most_files = world.run(batches, faults)
         finally:
-            world.close()
+            if is_small:
+                subprocess.run(["umount", "--lazy", disk], check=True)
     lines = [
         f"Two jobs took {batches:,} batches each through {faults} faults: none wrong, missing or repeated."
     ]
     lines += [f"{count:6}  {name}" for name, count in sorted(injected.items())]
+    lines.append(f"The disk held {DISK_KB} KiB." if is_small else "A small disk needs the right to mount.")
+    lines.append(f"The supervisor replaced {world.replaced} hung workers.")
     # Each of four producers can finish one file that is no longer wanted.
     bound = WINDOW * (1 + MOST_RANKS) + 4
     lines.append(f"At most {most_files} train files on disk; the windows allow {bound}.")
@@ -211,8 +260,8 @@ def chaos(batches, faults, seed):
 
 
 @click.command()
-@click.option("--batches", default=100_000)
-@click.option("--faults", default=320)
+@click.option("--batches", default=1_000_000)
+@click.option("--faults", default=3000)
 @click.option("--seed", default=0)
 def main(batches, faults, seed):
     click.echo(chaos(batches, faults, seed))

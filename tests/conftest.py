@@ -1,5 +1,6 @@
 import logging
 import os
+import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
@@ -7,7 +8,7 @@ from functools import partial
 import pytest
 from chats import prepared, seen, tokenizer  # noqa: F401
 from small_tokenizers import make_chat_model, train_tokenizers
-from support import Command, Producer, finish
+from support import Command, Producer, can, finish
 
 from batchspool.consumer import DatasetConsumer
 
@@ -90,3 +91,15 @@ def cli(command):
 @pytest.fixture
 def finished(tmp_path):
     return partial(finish, tmp_path)
+
+
+@pytest.fixture
+def mount(cleanup, tmp_path):
+    def make(name, *command):
+        (target := tmp_path / name).mkdir()
+        if not can(*command, target):
+            pytest.skip(f"needs `{command[0]}` and the right to mount")
+        cleanup.callback(subprocess.run, ["umount", "--lazy", target], check=True)
+        return target
+
+    return make

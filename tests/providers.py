@@ -4,12 +4,14 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
 import torch
 
-from batchspool.producers import NOT_CONTENT, DataProviderBase
+from batchspool.producers import NOT_CONTENT, CharDiffusion, DataProviderBase
 
 
 class Numbered(DataProviderBase):
@@ -20,7 +22,7 @@ class Numbered(DataProviderBase):
         sleep_s: Annotated[float, NOT_CONTENT] = 0
         trigger: Annotated[str, NOT_CONTENT] = ""
         bad_file: Annotated[int, NOT_CONTENT] = -1
-        fault: Annotated[Literal["raise", "hang", "die", "stop"], NOT_CONTENT] = "raise"
+        fault: Annotated[Literal["raise", "hang", "hang_once", "die", "stop"], NOT_CONTENT] = "raise"
 
     def build_meta(self):
         return {"training_type": "MLM", "vocab_size": self.config.top}
@@ -42,7 +44,9 @@ class Numbered(DataProviderBase):
             return
         if fault == "raise":
             raise RuntimeError("the moon is in the wrong phase")
-        if fault == "hang":
+        if fault == "hang_once":
+            os.unlink(trigger)
+        if fault.startswith("hang"):
             time.sleep(3600)
         os.kill(os.getpid(), signal.SIGKILL if fault == "die" else signal.SIGSTOP)
 
@@ -110,3 +114,46 @@ class InOrder(DataProviderBase):
     def sample_file(self, request):
         request.accept_controls()
         return {"row": request.first_row + np.arange(request.rows)}
+
+
+class Hangable(CharDiffusion):
+    """It hangs in its next build once the folder `triggers` has a file named after its process."""
+
+    class Config(CharDiffusion.Config):
+        triggers: Annotated[str, NOT_CONTENT] = ""
+
+    def sample_file(self, request):
+        with suppress(FileNotFoundError):
+            if request.file_idx > 1:  # Not while it starts.
+                os.rename(trigger := f"{self.config.triggers}/{os.getpid()}", f"{trigger}.hung")
+                time.sleep(3600)
+        return super().sample_file(request)
+
+
+class Floats(DataProviderBase):
+    """A row has `width` float32 values, and nothing to do with `block_size`."""
+
+    class Config(DataProviderBase.Config):
+        width: int = 25_000
+
+    def sample_file(self, request):
+        return {"x": request.rng.random((request.rows, self.config.width), np.float32)}
+
+
+class Steered(DataProviderBase):
+    """It has two bugs: one at file 50, and one at file 40 that only shows with a `stage`."""
+
+    def sample_file(self, request):
+        controls, rows = request.controls, request.first_row + np.arange(request.rows)
+        offset = int(Path(controls["file"]).read_text()) if "file" in controls else 0
+        stage = [0, 1][controls.get("stage", 0)]
+        return {"x": rows + offset + [stage][request.file_idx == 50 or (stage and request.file_idx == 40)]}
+
+
+class OnAnotherDevice(DataProviderBase):
+    def setup(self):
+        torch.set_default_device("meta")
+
+    def sample_batch(self, split, rng):
+        x = rng.integers(100, size=(self.config.batch_size, 3))
+        return {"x": x, "half": torch.from_numpy(x).bfloat16()}

@@ -26,7 +26,10 @@ del os.environ["PYTHONPATH"]
 for folder in ("code", "private"):
     (here / folder).mkdir()
 (here / "code/helper.py").write_text((TESTS / "providers.py").read_text())
-(here / "code/mine.py").write_text("import helper\nclass Mine(helper.Numbered): pass")
+(here / "code/mine.py").write_text(
+    "import os, helper\nclass Mine(helper.Numbered):\n"
+    "    def setup(self): assert os.environ['HF_HOME'] == '/models' and not os.path.exists('no_starts')"
+)
 settings = "".join(f"{key} = {value}\n" for key, value in config().stream.items() if key != "provider")
 (here / "code/job.toml").write_text(f'provider = "mine.py:Mine"\n{settings}')
 
@@ -41,7 +44,9 @@ def node(*options):
 
 def launch(*options):
     return Command(
-        [BIN / "batchspool", "produce", "code/job.toml", f"--ray={ADDRESS}", *options], logs=here
+        [BIN / "batchspool", "produce", "code/job.toml", f"--ray={ADDRESS}", *options],
+        logs=here,
+        env=os.environ | {"HF_HOME": "/models"},
     )
 
 
@@ -54,18 +59,31 @@ head, other = node("--head", "--port=6379", "--include-dashboard=false"), node(f
 assert "cannot see the queue" in launch("--queue=private/queue").fails()
 assert "wrong phase" in launch("--queue=broken", "--set=bad_file=2").fails()
 
-job = launch("--workers=2", "--cpus-per-worker=1", "--gpus-per-worker=0").says("Producing")
+(here / "hang").touch()
+hanging = [
+    "--set=bad_file=20",
+    "--set=fault=hang_once",
+    f"--set=trigger={here}/hang",
+    "--set=max_build_s=3",
+]
+job = launch(*hanging, "--workers=2", "--cpus-per-worker=1", "--gpus-per-worker=0").says("Producing")
 until(lambda: len(serving()) == 2)
 with DatasetConsumer("queue") as data:
     batches = take(data, 50)
+    first = serving()
+    batches += take(data, 50)
+    until(lambda: len(serving()) == 2 and serving() != first, 120)  # The hung one has been replaced.
+    (here / "no_starts").touch()
     lost = serving() & {process.pid for process in other.children}
-    assert len(lost) == 1
+    assert lost
     for process in [psutil.Process(other.process.pid), *other.children]:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+    job.says("A worker cannot start")
     batches += take(data, 50)
+    (here / "no_starts").unlink()
     until(lambda: len(serving() - lost) == 2, 120)
-    assert batches + take(data, 50) == expected(config(), range(150))
+    assert batches + take(data, 50) == expected(config(), range(200))
 
 workers = [psutil.Process(pid) for pid in serving()]
 job.ctrl_c()

@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import os
 import signal
+import stat
 import time
 
 import torch.utils.serialization  # noqa: F401  (Now, since it may be closed to another user later.)
@@ -45,8 +46,30 @@ def stop_midway(queue, results):
         results.put(batches + take(data, 30))
 
 
+def with_quota(queue, most_files):
+    """Fail to write more than so many queue files, on a disk that says it has room."""
+
+    def write(sink, data, real=files._Sink.write):
+        if len(list(queue.glob("*/*.pt"))) >= most_files and ".draft" in str(sink.target.name):
+            sink.error = OSError(errno.EDQUOT, "Disk quota exceeded")
+        real(sink, data)
+
+    files._Sink.write = write
+
+
 def unsupported_flock(*arguments):
     raise OSError(errno.ENOLCK, "No locks available")
+
+
+def with_locks_only_on_folders(number):
+    """As on NFS with no lock daemon, which still locks a folder locally."""
+
+    def flock(file, operation, real=fcntl.flock):
+        if not stat.S_ISDIR(os.fstat(file if isinstance(file, int) else file.fileno()).st_mode):
+            raise OSError(number, os.strerror(number))
+        real(file, operation)
+
+    fcntl.flock = flock
 
 
 def without_flock_and_with_clock_off_by(hours):

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import tempfile
 import time
@@ -36,6 +37,21 @@ PROCESSES.set_forkserver_preload(
 def cli_options(source):
     """Return the arguments that give a command the stream of `source`."""
     return [TESTS / "empty.toml", *(f"--set={key}={value}" for key, value in source.stream.items())]
+
+
+def ranks(count):
+    """Return each rank's environment, as torchrun sets it."""
+    if count == 1:
+        return [os.environ]
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": free.getsockname()[1],
+            "TORCHELASTIC_RUN_ID": 0,
+        }
+    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
+    places = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
+    return [os.environ | {key: str(value) for key, value in place.items()} for place in places]
 
 
 def can(*arguments):
@@ -95,7 +111,11 @@ def file_of(queue, index, split="train"):
 
 
 def snapshot(folder):
-    return {str(p): p.read_bytes() for p in folder.rglob("*") if p.is_file() and ".members" not in p.parts}
+    return {
+        str(p): p.read_bytes()
+        for p in folder.rglob("*")
+        if p.is_file() and not {".members", ".trainers"} & {*p.parts}
+    }
 
 
 def metrics(out):

@@ -5,6 +5,8 @@ import logging
 import random
 import re
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import trl_reference
 from chats import END, chat
@@ -122,6 +124,9 @@ def reply_with(**fields):
         (chat("Q", "A") | {"input_ids": [1], "labels": [1]}, "`input_ids`, `labels`"),
         (chat("Q", "A") | {"label": "negative"}, "the record has `label`"),
         (chat("Q", "A") | {"source": "A passage.\nIn two lines."}, "the record has `source`"),
+        (chat("Q", "A") | {"source": "The cat sat."}, "the record has `source`"),
+        (chat("Q", "A") | {"target_language": "fr", "img_url": "a"}, "`target_language`, `img_url`"),
+        ({"ask": "Q", "reply": "A", "note": None}, "no known shape"),
         (chat("Q", "A") | {"chat_template_kwargs": {"persona": "Pirate"}}, "does not print the argument"),
         ({"messages": [{"role": "system", "content": "S"}], "system": "T"}, "the record has `system`"),
         ({"problem": "Q", "solution": "Add.", "answer": "4"}, "the record has `solution`"),
@@ -166,6 +171,39 @@ def test_other_names_are_read_and_columns_maps_or_ignores_the_rest(seen):
     assert turns({"prompt": "Hello?", "chosen": whole, "rejected": whole}, **better) == hello
     with pytest.raises(BatchspoolError, match="'question' is no field of a chat"):
         turns(sql, columns={"question": "prompt"})
+
+
+def test_ignoring_a_field_of_the_record_leaves_those_of_its_messages_alone(seen):
+    (record,) = case("content_blocks")
+    record["messages"][-1]["weight"] = 0
+    record |= {"input": "Notes", "name": "Mine", "weight": 0.7}
+    ignored = ["input", "name", "weight"]
+    assert seen(record, **template("tools"), columns={"ignore": ignored})[1] == [CALL + END]
+    assert len(seen(record, **template("tools"), columns={"ignore": [*ignored, "messages.weight"]})[1]) == 2
+
+
+def test_completion_that_is_the_whole_conversation_says_nothing_twice(seen):
+    whole = chat(*"QARB")
+    better = {"columns": {"completion": "chosen", "ignore": ["rejected"]}}
+    pair = {"chosen": whole["messages"], "rejected": "No"}
+    assert seen(pair, **better) == seen(whole)
+    assert seen(pair | {"prompt": "R"}, **better) == (seen(whole)[0], [f"B{END}"])
+
+
+def test_later_turns_stay_if_the_reply_is_printed_whole_and_tools_on_a_message_are_refused(seen):
+    qwen = {"chat_template": trl_reference.FOLDER / "qwen3.jinja"}
+    text, replies = seen(chat("Q", "A", "Thanks"), **qwen)
+    assert ("Thanks" in text, replies) == (True, [f"A{END}"])
+    with pytest.raises(BatchspoolError, match=r'columns.ignore = \["messages.tools"\]'):
+        seen(reply_with(tools=[{"name": "f"}]), **qwen)
+
+
+def test_odd_records_can_be_skipped_in_parquet_as_in_json(prepared, tmp_path):
+    pq.write_table(pa.table({"prompt": ["Q", "R"], "completion": ["A", None]}), tmp_path / "a.parquet")
+    assert prepared(tmp_path / "a.parquet", bad_records="skip").own_meta["preparation"]["skipped"] == 1
+    endless = reply_with(train_detail=[{"begin_offset": 0, "end_offset": float("inf"), "train": True}])
+    no_calls = {"messages": [*chat("Q", "A")["messages"], {"role": "tool_call", "content": "[]"}]}
+    assert prepared([endless, no_calls], bad_records="skip").own_meta["preparation"]["skipped"] == 1
 
 
 def test_report_names_metadata_bad_lines_and_a_split_smaller_than_a_batch(prepared, tmp_path, caplog):

@@ -113,7 +113,7 @@ def test_signals_stop_every_command_without_a_traceback_or_a_process_left(
     assert "Traceback" not in started.output
     assert "Error" not in started.output
     assert all(map(gone, children))
-    assert not list((queue / ".members").iterdir())
+    assert not [*queue.glob(".members/*"), *queue.glob(".trainers/*")]
 
 
 def test_bad_input_gets_one_message_and_leaves_a_used_queue_as_it_is(cli, finished, queue, tmp_path):

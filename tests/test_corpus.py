@@ -63,7 +63,10 @@ FORMS = {
     "a data set's folder": {
         "data/train-00000-of-00001.parquet": parquet(text=DOCUMENTS),
         "README.md": "---\nlicense: mit\n---\n# A data set",
-        **dict.fromkeys(["LICENSE", "CITATION.cff", "data/data.py", "dataset_infos.json"], "{}"),
+        **dict.fromkeys(
+            ["LICENSE", "CITATION.cff", "convert.py", "USAGE.md", "README_zh.txt", "dataset_infos.json"],
+            "{}",
+        ),
     },
     "numbered shards": {
         "train.jsonl-00000-of-00003": "",
@@ -95,7 +98,7 @@ def test_globs_and_lists_name_each_file_once(tmp_path):
     )
 
 
-@pytest.mark.parametrize("pattern", ["", "**", "**/*.txt", "*/**/*.txt", "**/**/*.txt"])
+@pytest.mark.parametrize("pattern", ["", "**", "**/*", "**/*.txt", "*/**/*.txt", "**/**/*.txt"])
 def test_links_in_a_circle_or_to_the_same_files_change_nothing(tmp_path, pattern):
     folder = write(tmp_path / "src", AS_FILES)
     clean = read(folder)
@@ -117,6 +120,12 @@ def test_links_to_what_is_elsewhere_or_hidden_are_followed_once(tmp_path):
     assert read(folder) == read(folder / "**/*.txt") == read(tmp_path / "elsewhere")
 
 
+def test_link_that_a_glob_names_is_followed_though_its_target_is_below_the_same_root(tmp_path):
+    write(tmp_path, {"a/train/a.txt": "", "raw/b.txt": "", "b/notes": ""})
+    (tmp_path / "b/train").symlink_to("../raw")
+    assert [file.name for file in list_files([f"{tmp_path}/**/train"]).files] == ["a.txt", "b.txt"]
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_globs_without_links_match_as_pythons_do(tmp_path, seed):
     rng = np.random.default_rng(seed)
@@ -125,7 +134,17 @@ def test_globs_without_links_match_as_pythons_do(tmp_path, seed):
         tmp_path,
         {f"./{path}/{rng.choice(['a', 'z', '.z'])}.{rng.choice(['py', 'c'])}": "" for path in paths},
     )
-    for pattern in ["**", "**/*.py", "*/**", "**/a/*", "a*/**/[az].c", "**/b/**/*.py", "**/.z*", "?/*"]:
+    for pattern in [
+        "**",
+        "**/*.py",
+        "*/**",
+        "**/a/*",
+        "a*/**/[az].c",
+        "**/b/**/*.py",
+        "**/.z*",
+        "?/*",
+        "**/*",
+    ]:
         found = sorted(tmp_path / name for name in glob.glob(pattern, root_dir=tmp_path, recursive=True))
         if wanted := list(dict.fromkeys(file for match in found for file in files_under(match))):
             assert list_files([str(tmp_path / pattern)]).files == wanted

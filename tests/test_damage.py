@@ -144,7 +144,7 @@ VANDALISM = {
     "files by hand": lambda queue: [path.unlink(missing_ok=True) for path in queue.glob("*/*.pt")],
     "cursor contents": lambda queue: overwrite_all(queue / ".cursors"),
     "cursor names": lambda queue: garble_names(queue / ".cursors"),
-    "member contents": lambda queue: overwrite_all(queue / ".members"),
+    "member contents": lambda queue: [overwrite_all(queue / name) for name in (".members", ".trainers")],
 }
 
 

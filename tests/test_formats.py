@@ -57,6 +57,9 @@ def test_state_of_a_stream_that_format_1_misread_loads_at_its_position(producer,
     for other in (state | {"format_version": 2}, state | {"stream": state["stream"] | {"seed": 1}}):
         with pytest.raises(StreamMismatchError):
             data.load_state_dict(other)
+    for key in {"corpus", "0.corpus"} & state["stream"].keys() if name != "circle" else ():
+        with pytest.raises(StreamMismatchError, match="corpus is"):
+            data.load_state_dict(state | {"stream": state["stream"] | {key: "content of another"}})
     data.load_state_dict(state)
     assert take(data, 2) == expected(source, [5, 6])
 

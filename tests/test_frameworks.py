@@ -1,34 +1,17 @@
 import json
-import os
 import re
-import socket
 import sys
 
 import lightning
 import pytest
 import torch
 import transformers
-from support import ROOT, TESTS, config, rows_of, take
+from support import ROOT, TESTS, config, ranks, rows_of, take
 
 from batchspool.consumer import DatasetConsumer, call_model
 from batchspool.consumer.hugging_face import QueueTrainer
 from batchspool.consumer.lightning import QueueDataModule
 from batchspool.producers import ConfigError, load_config, load_provider
-
-
-def ranks(count):
-    """Return each rank's environment, as torchrun sets it."""
-    if count == 1:
-        return [os.environ]
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shared = {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": free.getsockname()[1],
-            "TORCHELASTIC_RUN_ID": 0,
-        }
-    shared |= {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "GROUP_RANK": 0}
-    places = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in range(count)]
-    return [os.environ | {key: str(value) for key, value in place.items()} for place in places]
 
 
 @pytest.mark.parametrize(

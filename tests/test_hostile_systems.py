@@ -1,9 +1,9 @@
 """Full disks, network filesystems, missing kernel features, wrong clocks and other users."""
 
+import errno
 import fcntl
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,24 +14,23 @@ from pathlib import Path
 
 import pytest
 from subjects import as_user, unsupported_flock, without_flock_and_with_clock_off_by
-from support import PROCESSES, can, cli_options, config, expected, indexes, take, until
+from support import (
+    PROCESSES,
+    TINY_MODEL,
+    TINY_STREAM,
+    can,
+    cli_options,
+    config,
+    expected,
+    indexes,
+    take,
+    until,
+)
 
 from batchspool.consumer import DatasetConsumer, QueueError, QueueTimeoutError
 
 STREAM = config()
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
-
-
-@pytest.fixture
-def mount(cleanup, tmp_path):
-    def make(name, *command):
-        (target := tmp_path / name).mkdir()
-        if not can(*command, target):
-            pytest.skip(f"needs `{command[0]}` and the right to mount")
-        cleanup.callback(subprocess.run, ["umount", "--lazy", target], check=True)
-        return target
-
-    return make
 
 
 @pytest.fixture
@@ -115,6 +114,16 @@ def test_no_flock_and_wrong_clocks_cost_only_time(producer, consumer, queue, mon
         data.get_batch("train")
     start(0, -5)
     assert take(consumer(), 40) == expected(STREAM, range(40))
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS])
+def test_queue_cache_and_trainer_work_where_files_cannot_be_locked(command, tmp_path, number):
+    program = (
+        f"import subjects, batchspool.cli as c; subjects.with_locks_only_on_folders({number}); c.main()"
+    )
+    env = os.environ | {"BATCHSPOOL_CACHE": str(tmp_path / "cache")}
+    run = ["run", "causal_lm", *TINY_STREAM, *TINY_MODEL, "--workers=2", "--set=train.max_steps=20"]
+    assert "Sample:" in command(sys.executable, "-c", program, *run, env=env).succeeds()
 
 
 @pytest.mark.parametrize("limit", ["max_inotify_watches", "max_inotify_instances"])

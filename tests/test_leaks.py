@@ -66,6 +66,17 @@ def test_stretch_of_one_long_text_is_cut_out_of_train(tmp_path, tokenizers, toke
     assert documents_of(provider, "val") == [text[start : start + 1000]]
 
 
+def test_several_stretches_and_one_that_only_overlaps_are_cut_out_too(tmp_path):
+    ids = np.arange(40_000)
+    np.save(tmp_path / "all.npy", ids[:30_000])
+    np.save(
+        tmp_path / "val.npy", held_out := np.concatenate([ids[1000:4000], ids[9000:12_000], ids[27_000:]])
+    )
+    corpora = {"corpus": tmp_path / "all.npy", "val_corpus": tmp_path / "val.npy"}
+    provider = provider_for("causal_lm", **corpora, vocab_size=len(ids))
+    assert provider.tokens_of("train").tolist() == np.setdiff1d(ids, held_out).tolist()
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_exactly_the_documents_that_equal_or_lie_in_validation_are_left_out(tmp_path, seed):
     rng, licence = np.random.default_rng(seed), ENGLISH[:300]

@@ -80,7 +80,7 @@ def test_workers_are_restarted_and_end_with_their_parent(cli, consumer, queue):
     data, batches = consumer(), []
     for _ in range(4):
         batches += take(data, 20)
-        until(lambda: len(os.listdir(queue / ".members")) == 4 and len(parent.children) == 3)
+        until(lambda: len(os.listdir(queue / ".members")) == 3 and len(parent.children) == 3)
         (victim := parent.children[0]).kill()
         until(lambda victim=victim: gone(victim) and len(parent.children) == 3)
     parent.says("Set max_backlog_files to twice")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import huggingface_hub
@@ -165,7 +166,9 @@ def test_tokenizer_that_format_1_fetched_stays_though_the_hub_has_moved_on(hub, 
     )
 
 
-def test_sentencepiece_model_is_fetched_and_a_tokenizer_without_its_vocabulary_is_refused(hub, tmp_path):
+def test_sentencepiece_model_is_fetched_and_a_tokenizer_without_its_vocabulary_is_refused(
+    hub, tmp_path, monkeypatch
+):
     fingerprints = set()
     for revision, model in {"main": None, "one": b"1", "two": b"2"}.items():
         (folder := tmp_path / revision).mkdir()
@@ -178,6 +181,9 @@ def test_sentencepiece_model_is_fetched_and_a_tokenizer_without_its_vocabulary_i
     assert len(fingerprints) == 3
     with pytest.raises(ConfigError, match="loads with no vocabulary"):
         provider_for("causal_lm", tokenizer="org/name")
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    with pytest.raises(ConfigError, match="this needs sentencepiece"):
+        provider_for("causal_lm", tokenizer="org/name", tokenizer_revision="one")
 
 
 def test_data_that_is_edited_during_start_up_is_never_served(tmp_path):
@@ -242,6 +248,28 @@ class Shared(Inexact):
     def sample_batch(self, split, rng):
         return {"x": np.full(2, next(self.rows))}
 
+class SharedCursor(Inexact):
+    at = 0
+    def sample_batch(self, split, rng):
+        SharedCursor.at += 1
+        return {"x": np.full(2, self.at)}
+
+class BySplit(Inexact):
+    rows = {"train": itertools.count(), "val": itertools.count()}
+    def sample_batch(self, split, rng):
+        return {"x": np.full(2, next(self.rows[split]))}
+
+class NearTies(Inexact):
+    def setup(self):
+        self.calls = 0
+    def sample_batch(self, split, rng):
+        self.calls += 1
+        return {"x": rng.integers(99, size=(2, 99)) + (np.arange(99) == self.calls)}
+
+class ByBatch(DataProviderBase):
+    def sample_file(self, request):
+        return {"x": (request.first_row // 2 + np.arange(request.rows) // 2) % 2}
+
 class Restarting(DataProviderBase):
     def sample_file(self, request):
         return {"x": np.arange(request.rows)}
@@ -283,7 +311,17 @@ def tried(tmp_path):
 
 @pytest.mark.parametrize("mixed", [False, True])
 @pytest.mark.parametrize(
-    "name", ["Generator", "Counter", "NoisyCounter", "OwnGenerator", "FileLines", "Shared"]
+    "name",
+    [
+        "Generator",
+        "Counter",
+        "NoisyCounter",
+        "OwnGenerator",
+        "FileLines",
+        "Shared",
+        "SharedCursor",
+        "BySplit",
+    ],
 )
 def test_provider_that_ignores_its_address_is_refused_whatever_it_declares(tried, name, mixed):
     with pytest.raises(ProviderError, match="whichever file it is asked for"):
@@ -295,6 +333,8 @@ def test_provider_that_starts_afresh_in_every_file_is_refused(tried):
         tried("Restarting")
 
 
-@pytest.mark.parametrize("name", ["Rounding", "FreshDraws", "WholeEpochs", "OneBatch"])
+@pytest.mark.parametrize(
+    "name", ["Rounding", "NearTies", "ByBatch", "FreshDraws", "WholeEpochs", "OneBatch"]
+)
 def test_provider_that_only_looks_like_those_is_served(tried, name):
     assert np.shape(tried(name).firsts["train"]["x"])[0] == 8

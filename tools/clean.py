@@ -1,6 +1,5 @@
 """Remove what batchspool made, and nothing else, from a queue or the cache that nobody is using."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -10,15 +9,16 @@ from pathlib import Path
 
 from ..common import records
 from ..common.cache import INDEX, cache_root
-from ..common.cursors import list_cursors
+from ..common.cursors import cursors_in, waits_in
 from ..common.errors import QueueError
 from ..common.failures import list_notes
-from ..common.layout import CURSORS, DRAFTS, FAILURES, MEMBERS, SPLITS, QueueDir
+from ..common.layout import CURSORS, DRAFTS, FAILURES, FOLDERS, SPLITS, QueueDir
+from ..common.locks import lock
 from ..common.members import Roster
 from ..common.meta import META
 
 _ENTRY = re.compile(
-    r"(corpus|words|chats|rows|leaks|text|tokenizer|loaded)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8}\.draft)?"
+    r"(corpus|words|chats|rows|leaks|text|tokenizer|loaded)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8,16}\.draft)?"
 )
 _MEMO = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{8}\.draft)")
 
@@ -27,19 +27,21 @@ def clean_queue(queue: QueueDir) -> int:
     """Return the bytes freed. Deciding that another host's process is dead takes a few seconds."""
     roster, root = Roster(queue), Path(queue.root)
     try:
-        while any(peer.alive is None for peer in roster.look().values()):
+        while any(peer.alive is None for peer in roster.look(everyone=True).values()):
             time.sleep(0.05)
-        peers = roster.look(max_age_s=0).values()
+        peers = roster.look(max_age_s=0, everyone=True).values()
         if user := next((peer for peer in peers if peer.alive is not False), None):
             raise QueueError(f"{queue} is in use by a {user}. Stop it first.")
         own = [root / str(file) for split in SPLITS for file in queue.files(split)]
         own += [root / DRAFTS / draft.name for draft in queue.drafts()]
-        own += [root / CURSORS / cursor.name for cursor in list_cursors(queue)]
-        own += [root / MEMBERS / peer.name for peer in peers]
+        names = queue.names(CURSORS)
+        own += [root / CURSORS / cursor.name for cursor in cursors_in(names)]
+        own += [root / CURSORS / wait.name for wait in waits_in(names)]
+        own += [root / peer.folder / peer.name for peer in peers]
         own += [root / FAILURES / name for name in list_notes(queue)]
         if (root / META).is_file() and records.MARK in (root / META).read_bytes():
             own.append(root / META)
-        folders = [root / folder for folder in (*SPLITS, DRAFTS, CURSORS, MEMBERS, FAILURES)]
+        folders = [root / folder for folder in FOLDERS]
         return _remove([path for path in own if path.is_symlink() or not path.is_dir()], folders)
     except OSError as error:
         raise QueueError(f"cannot clean {queue}: {error}") from None
@@ -53,12 +55,11 @@ def clean_cache() -> int:
         own += [path for path in root.glob("hashes/*") if _MEMO.fullmatch(path.name)]
         with ExitStack() as held:
             for path in own:
-                lock = path if path.suffix == ".lock" else path / INDEX
-                if lock.is_file():
-                    fcntl.flock(held.enter_context(lock.open("rb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return _remove(own, [root / "hashes"])
-    except BlockingIOError:
-        raise QueueError(f"the cache in {root} is in use by a producer. Stop it first.") from None
+                guard = path if path.suffix == ".lock" else path / INDEX
+                if guard.is_file() and lock(held.enter_context(guard.open("r+b"))) is False:
+                    raise QueueError(f"the cache in {root} is in use by a producer. Stop it first.")
+        # With the files closed, since NFS cannot remove a folder that has an open one.
+        return _remove(own, [root / "hashes"])
     except OSError as error:
         raise QueueError(f"cannot clean {root}: {error}") from None
 

@@ -19,7 +19,7 @@ _STREAM_KEYS = ("name", "provider", "fingerprint", "batch_size", "block_size", "
 
 def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
     """Return JSON-able facts. Rates and shares are each process's own, over its last 20 seconds."""
-    if not os.path.isdir(queue.root):
+    if not queue.exists():
         raise QueueError(f"there is no queue at {queue}. Name one with --queue.")
     try:
         peers, meta, cursors = _live_peers(roster), read_meta(queue), list_cursors(queue)
@@ -41,11 +41,11 @@ def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
 def _live_peers(roster: Roster) -> list[Peer]:
     """Locks answer at once. Another host's process has to be seen to move its heartbeat."""
     deadline = time.monotonic() + 2 * HEARTBEAT_S
-    while (
-        any(p.alive is None or not p.card for p in roster.look().values()) and time.monotonic() < deadline
-    ):
-        time.sleep(0.02)
-    return [peer for peer in roster.look().values() if peer.alive]
+    while True:
+        peers = roster.look(everyone=True).values()
+        if all(peer.alive is not None and peer.card for peer in peers) or time.monotonic() > deadline:
+            return [peer for peer in peers if peer.alive]
+        time.sleep(0.1)
 
 
 def _backlog(queue: QueueDir, split: str) -> dict[str, Any]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 
 from ..common.errors import ConfigError
+from ..common.locks import lock
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"
@@ -49,23 +49,20 @@ class RunDir:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep a second trainer out."""
+        """Keep a second trainer out, where locks work."""
         if not self._writes:
             yield
             return
-        lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise ConfigError(f"another trainer is using {self.path}. Give each its own --out.") from None
+            file = (self.path / ".lock").open("ab")
         except OSError as error:
             raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
-        try:
+        with file:
+            if lock(file) is False:
+                raise ConfigError(f"another trainer is using {self.path}. Give each its own --out.")
             self._refuse_others_files()
             yield
-        finally:
-            lock.release()
 
     def _refuse_others_files(self) -> None:
         """A run writes its metrics, with keys that mark them as its own, before anything else."""

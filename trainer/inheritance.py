@@ -18,9 +18,9 @@ def inherit(
 
     Raises `ConfigError` if they differ in anything that `table` and `out` leave open.
     """
-    roster = Roster(QueueDir(queue))
+    roster = Roster(QueueDir(queue), trainers=False)
     while any(peer.serving and peer.alive is None for peer in roster.look().values()):
-        time.sleep(0.05)  # Another host's heartbeat has to be seen to move.
+        time.sleep(0.2)  # Another host's heartbeat has to be seen to move.
     offers = {
         str(peer): peer.card
         for peer in roster.look().values()

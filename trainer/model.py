@@ -78,12 +78,20 @@ class LanguageModel(nn.Module):
         out: Tensor = self.body(self.embed(ids), mask=mask, causal=causal)
         return out
 
-    def losses(self, hidden: Tensor, labels: Tensor, ignore_index: int) -> Tensor:
-        """Return each position's cross-entropy, and 0 where there is no label."""
-        if self.head.out_features <= 1024:  # Cheaper than finding the labels, which stalls a GPU.
-            logits = self.head(hidden).flatten(0, -2).float()
-            losses = F.cross_entropy(logits, labels.flatten(), ignore_index=ignore_index, reduction="none")
-            return losses.view_as(labels)
-        scored = labels != ignore_index
-        losses = F.cross_entropy(self.head(hidden[scored]).float(), labels[scored], reduction="none")
-        return losses.new_zeros(labels.shape).masked_scatter(scored, losses)
+    def losses(
+        self, hidden: Tensor, labels: Tensor, ignore_index: int, scored: Tensor | None = None
+    ) -> Tensor:
+        """Return each position's cross-entropy, and 0 where there is no label.
+
+        Given `scored`, the flat indexes of the labels, logits are computed only there.
+        """
+        hidden, flat = hidden.flatten(0, -2), labels.flatten()
+        if scored is None:
+            logits = self.head(hidden).float()
+            return F.cross_entropy(logits, flat, ignore_index=ignore_index, reduction="none").view_as(
+                labels
+            )
+        losses = F.cross_entropy(
+            self.head(hidden.index_select(0, scored)).float(), flat[scored], reduction="none"
+        )
+        return losses.new_zeros(flat.shape).scatter(0, scored, losses).view_as(labels)

@@ -6,7 +6,6 @@ import torch
 
 from ..consumer import TextCodec
 from .checkpoints import find_checkpoint, load_checkpoint
-from .ranks import choose_device
 from .settings import check_settings
 from .tasks import Sampling, build_task
 
@@ -18,7 +17,7 @@ def sample(place: Path, sampling: Sampling) -> str:
     checkpoint = load_checkpoint(find_checkpoint(place))
     task = build_task(checkpoint["meta"], check_settings(checkpoint["settings"]))
     task.load_state_dict(checkpoint["model"])
-    task.to(choose_device("auto")).eval()
+    task.to("cuda" if torch.cuda.is_available() else "cpu").eval()
     with torch.no_grad():
         rng = torch.Generator().manual_seed(sampling.seed)
         return task.write(TextCodec(checkpoint["meta"]), sampling, rng)

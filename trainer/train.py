@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..common.errors import ConfigError
 from ..common.signals import uninterrupted
-from ..consumer import DatasetConsumer, Stream
+from ..consumer import Batch, DatasetConsumer, Stream
 from .checkpoints import CHECKPOINT, RunDir
 from .curriculum import Curriculum
 from .display import Display, Meter
 from .inheritance import inherit
-from .ranks import choose_device, gather, process_group
+from .ranks import Stopping, choose_device, gather, process_group
 from .settings import TrainSettings, check_settings, with_preset
 from .tasks import Task, build_task
 
@@ -65,12 +65,13 @@ def _default_out(name: str, meta: Mapping[str, Any]) -> Path:
 class Training:
     def __init__(self, task: Task, data: DatasetConsumer, run: RunDir) -> None:
         self.task, self.data, self.run, self.settings = task, data, run, task.settings
-        self.uses_bf16 = task.device.type == "cuda" and torch.cuda.is_bf16_supported()
+        self.uses_bf16 = has_bf16(task.device)
         matrices = [p for p in task.parameters() if p.ndim > 1]
         vectors = [p for p in task.parameters() if p.ndim <= 1]
         groups = [{"params": matrices, "weight_decay": 0.05}, {"params": vectors, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.98), fused=True)
-        self.step, self.meter = 0, Meter()
+        self.step, self.meter, self.stopping = 0, Meter(), Stopping()
+        self.side_stream = torch.cuda.Stream(task.device) if task.device.type == "cuda" else None
         follows_stages = task.meta.get("use_all_stages_for_training") is False
         if follows_stages and "unmasking_stages" not in task.meta:
             raise ConfigError("a curriculum over a mixture needs the same unmasking_stages in every source")
@@ -86,7 +87,10 @@ class Training:
 
     def finish(self) -> None:
         """Take the remaining steps. Ctrl-C and SIGTERM leave a checkpoint of the last whole one."""
-        with Display(self.step, self.settings.max_steps, shown=self.data.rank == 0) as display:
+        with (
+            Display(self.step, self.settings.max_steps, shown=self.data.rank == 0) as display,
+            self.stopping.held(),
+        ):
             size = sum(p.numel() for p in self.task.parameters())
             display.say(f"Training {size:,} parameters on {self.task.device}, in {self.run.path}")
             if self.step:
@@ -104,13 +108,26 @@ class Training:
             except KeyboardInterrupt:
                 self.save()
                 display.say(f"Stopped after step {self.step}. The same command goes on from there.")
+                self.stopping.agree()  # A launcher kills the other ranks soon after the first has left.
                 raise
         if self.data.rank == 0:
             self.task.export(self.run.path)
 
+    def next_batch(self) -> Batch:
+        """Finding the labels waits for its CUDA stream. On a side stream, the last step goes on."""
+        if self.side_stream is None:
+            return self.task.prepare(self.data.get_batch("train"))
+        with torch.cuda.stream(self.side_stream):
+            batch = self.task.prepare(self.data.get_batch("train"))
+        main = torch.cuda.current_stream()
+        main.wait_stream(self.side_stream)
+        for tensor in batch.values():
+            tensor.record_stream(main)
+        return batch
+
     def take_step(self) -> None:
         asked = time.perf_counter()
-        batch = self.data.get_batch("train")
+        batch = self.stopping.together(self.next_batch)
         self.meter.wait_s += time.perf_counter() - asked
         self.meter.tokens += batch[self.task.needs_fields[0]].numel() * self.data.world_size
 
@@ -160,7 +177,7 @@ class Training:
         self.task.eval()
         with torch.no_grad(), self.autocast():
             batches = self.data.eval_batches("val", self.settings.eval_batches)
-            own = [self.task.measure(batch) for batch in batches]
+            own = self.stopping.together(lambda: [self.task.measure(self.task.prepare(b)) for b in batches])
         self.task.train()
         return self.task.summarize([sums for share in gather(own) for sums in share])
 
@@ -213,6 +230,11 @@ class Training:
         elif checkpoint["curriculum"]:  # With allow_new_stream, on a stream that takes no stage.
             self.data.steer({})
         self.step, self.unreported_loss = checkpoint["step"], checkpoint["unreported_loss"]
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Older GPUs only emulate it, which is slower than float32."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def learning_rate(step: int, settings: TrainSettings) -> float:

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from .fields import RECORD_FIELDS, FieldError, Fields, as_list, parsed, take_weights
+from .fields import RECORD_FIELDS, FieldError, Fields, as_list, parsed, take_weights, without_nulls
 from .messages import Message, Turn, read_tool, read_turns, text_of
 
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
@@ -42,7 +42,7 @@ class _Record:
     """A record's fields. Each is taken out as it is honoured, so that the rest can be judged."""
 
     def __init__(self, record: dict[str, Any], fields: Fields) -> None:
-        self.rest = fields.given(record)
+        self.rest = fields.given(record, is_record=True)
         self.mapped = fields.take_mapped(self.rest, RECORD_FIELDS)
         self.taken: dict[str, Any] = {}
         self._fields = {field for name in self.rest for field in _FIELDS_NAMED.get(name, ())}
@@ -87,7 +87,7 @@ def parse_record(raw: Any, fields: Fields | None = None) -> Conversation:
     chat = Conversation(
         turns,
         list(map(read_tool, tools)) or None,
-        fields.given(arguments),
+        without_nulls(arguments),
         is_completion and len(turns) == 2 and isinstance(record.taken["prompt"], str),
         _is_bad(record),
     )
@@ -116,9 +116,12 @@ def _turns(record: _Record, fields: Fields, raw: dict[str, Any]) -> list[Turn]:
         is_answered = not turns or turns[-1].message["role"] == "assistant"
         return turns if is_answered else _answered(turns, record, fields)
     asked = record.name_of("prompt")
+    if asked is None and isinstance(record.mapped.get("completion"), list):  # It holds its own prompt.
+        return _answered([], record, fields)
     if asked is None or not record.name_of("completion"):
         nulls = sorted(key for key, value in raw.items() if value is None or value != value)
-        raise (ValueError if nulls else FieldError)(
+        lacks_a_value = any(key in _FIELDS_NAMED or key in fields.mapped.values() for key in nulls)
+        raise (ValueError if lacks_a_value else FieldError)(
             f"the fields {[key for key in raw if key not in nulls]}"
             f"{f' (and {nulls}, which are null)' * bool(nulls)} are no known shape of chat. Expected "
             "`messages`, or a `prompt` with a `completion`. Give other names as in "
@@ -146,8 +149,12 @@ def _answered(turns: list[Turn], record: _Record, fields: Fields) -> list[Turn]:
     items = reply if isinstance(reply, list) else [reply]
     items = items if all(map(_is_message, items)) else [{"role": "assistant", "content": reply}]
     answer = read_turns(items, fields)
-    repeats_prompt = [turn.message for turn in answer[: len(turns)]] == [turn.message for turn in turns]
-    return turns + answer[len(turns) * repeats_prompt :]
+    # A completion may be the whole conversation, prompt and all.
+    asked, said = ([turn.message for turn in part] for part in (turns, answer))
+    for start in reversed(range(len(said) - len(asked) + 1)) if asked else ():
+        if said[start : start + len(asked)] == asked and said[0]["role"] != "assistant":
+            return _as_context(answer[:start]) + turns + answer[start + len(asked) :]
+    return turns + answer
 
 
 def _is_message(item: Any) -> bool:
@@ -172,7 +179,7 @@ def _is_bad(record: _Record) -> bool:
             f"it has `label`: {record.rest['label']}. If that tells good answers from bad ones, as in KTO, "
             'set columns.label = "label" to leave the bad ones out. If not, set columns.ignore = ["label"].'
         )
-    return not all([_flag(record, "label", True), *take_weights(record.rest).values()])
+    return not all([_flag(record, "label", True), *take_weights(record.rest, "").values()])
 
 
 def _repeats(value: Any, name: str, record: _Record, chat: Conversation) -> bool:

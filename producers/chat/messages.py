@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from ...common.stream import digest
-from .fields import MESSAGE_FIELDS, FieldError, Fields, as_list, parsed, take_weights
+from .fields import MESSAGE_FIELDS, FieldError, Fields, as_list, parsed, take_weights, without_nulls
 
 Message = dict[str, Any]
 Span = tuple[int, int]
@@ -113,7 +113,12 @@ def _add_message(turns: list[Turn], rest: dict[str, Any], fields: Fields) -> Non
     is_silent = masked == ((0, len(parts.text)),) and not calls
     trained = role == "assistant" and all(weights.values()) and not is_silent
     last = turns[-1] if turns else Turn({"role": ""}, False)
-    if given_role == "tool_call" and last.message["role"] == "assistant" and last.trained == trained:
+    if (
+        given_role == "tool_call"
+        and calls
+        and last.message["role"] == "assistant"
+        and last.trained == trained
+    ):
         # ms-swift gives each call of one turn a message of its own.
         last.message["tool_calls"] = [*last.message.get("tool_calls", []), *message["tool_calls"]]
     else:
@@ -172,7 +177,7 @@ class _Parts:
                 d["train"] not in (0, 1) or not 0 <= d["begin_offset"] <= d["end_offset"] for d in details
             ):
                 raise TypeError
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, OverflowError):
             raise ValueError(
                 "`train_detail` needs begin_offset <= end_offset, and train true or false"
             ) from None
@@ -204,11 +209,11 @@ def text_of(content: Any, fields: Fields) -> str:
 
 
 def _tool_call(call: Any, fields: Fields) -> dict[str, Any]:
-    outer = fields.given(call) if isinstance(call, dict) else {}
+    outer = without_nulls(call) if isinstance(call, dict) else {}
     function = outer.pop("function", None) or outer
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError("a tool call must be an object with a function's `name`")
-    rest = outer | fields.given(function)
+    rest = outer | without_nulls(function)
     name, given = rest.pop("name"), _take(rest, _ARGUMENTS)
     identity = {"id": outer["id"]} if outer.get("id") else {}
     rest = {key: value for key, value in rest.items() if key not in ("id", "type", "index")}

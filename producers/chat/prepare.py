@@ -48,7 +48,7 @@ class Preparation:
         self._tokenizer = ChatTokenizer(self._backend)
         self._counts: Counter[str] = Counter()
         self._renderer = Renderer(tokenizer, settings, self._counts)
-        self._fields = Fields(settings.columns, self._renderer.names)
+        self._fields = Fields(settings.columns, self._renderer.attributes)
         self._first_skipped: str | None = None
 
     def write(self, out: StoreWriter, files: dict[str, list[Path]]) -> dict[str, Any]:
@@ -94,10 +94,10 @@ class Preparation:
                 if isinstance(record, CorpusError):
                     self._skip(str(record))
                     continue
+                if kind == "parquet":
+                    record = {key: without_filler(value) for key, value in record.items()}
                 try:
-                    chat = parse_record(
-                        without_filler(record) if kind == "parquet" else record, self._fields
-                    )
+                    chat = parse_record(record, self._fields)
                     if self._settings.train_on == "last":
                         chat = chat.only_last_reply()
                     if chat.is_bad or not any(turn.trained for turn in chat.turns):

@@ -16,8 +16,9 @@ from ...packing.plan import Numbers, plan_packing
 from ...packing.sequences import write_item, write_padding
 from ..base import DataProviderBase, FileRequest, schema
 from ..corpus.cache import LAYOUT_VERSION
+from ..corpus.format_1 import format_1_contents
 from ..corpus.leaks import Documents, covered_before
-from ..corpus.provider import file_contents, format_1_contents
+from ..corpus.provider import file_contents
 from ..corpus.readers import kind_of
 from ..corpus.sources import report_left_out, split_files
 from ..corpus.store import StoreWriter, open_store

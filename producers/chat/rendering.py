@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -47,11 +48,12 @@ class Renderer:
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot use the chat template {self._name}: {error}. {_ADVICE}") from None
         self._default = usable[0] if usable else None
-        self.names = frozenset(name for template in usable for name in template.names)
-        """The variables and fields that the templates mention."""
+        self.attributes = {name for template in usable for name in template.attributes}
+        """The fields that the templates read."""
+        names = {name for template in usable for name in template.names}
         for name in settings.template_arguments:
-            if name not in self.names or name in _RESERVED:
-                hint = suggest(name, sorted(self.names - set(_RESERVED)))
+            if name not in names or name in _RESERVED:
+                hint = suggest(name, sorted(names - set(_RESERVED)))
                 raise ConfigError(
                     f"template_arguments has {name!r}, which is no argument of the chat template "
                     f"{self._name}. {hint if hint.endswith('?') else 'Remove it.'}"
@@ -123,15 +125,13 @@ def _adds_bos(tokenizer: Any) -> bool:
 
 
 def _ending_in_a_reply(template: ChatTemplate, chat: Conversation) -> Rendered:
-    """Cut the turns after the last trained reply if they change how it is printed, as with reasoning."""
+    """Cut the turns after the last trained reply, if with them the template would not print it whole."""
     if chat.turns[-1].trained:
         return template.render(chat)
-    cut = template.render(chat.up_to_last_trained())
-    try:
-        whole = template.render(chat)
-    except ValueError:
-        return cut
-    return whole if whole.labelled == cut.labelled else cut
+    with suppress(ValueError):
+        if not _unprinted(template, chat, (whole := template.render(chat)).text)[0]:
+            return whole
+    return template.render(chat.up_to_last_trained())
 
 
 def _unprinted(template: ChatTemplate | None, chat: Conversation, text: str) -> tuple[str | None, bool]:

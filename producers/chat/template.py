@@ -55,7 +55,8 @@ class ChatTemplate:
         except Exception as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ValueError(f"it is not valid Jinja{line}: {error}") from None
-        self.control, self.names = any_of(frozenset(control_tokens)), self._traced.names
+        self.control = any_of(frozenset(control_tokens))
+        self.names, self.attributes = self._traced.names, self._traced.attributes
         self.source, self._eos = source, variables.get("eos_token")
         self._wants_parts = False  # Content as [{"type": "text", ...}] instead of a string.
         self._call_style: tuple[bool, bool] = (False, False)  # Arguments as a string; no content as null.

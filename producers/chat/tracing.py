@@ -112,8 +112,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **optio
 
 
 @cache
-def _compiled(source: str) -> tuple[Template, frozenset[str]]:
-    """Return a template with its calls added, and every variable, attribute and key that it names."""
+def _compiled(source: str) -> tuple[Template, frozenset[str], frozenset[str]]:
+    """Return a template with its calls added, the variables that it names, and the attributes."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_IgnoreGeneration, loopcontrols]
     )
@@ -121,22 +121,22 @@ def _compiled(source: str) -> tuple[Template, frozenset[str]]:
     filters |= {"tojson": _to_json, "_turn": _Tracer.turn, "_adopt": _Tracer.adopt, "_leave": _Tracer.leave}
     parsed = environment.parse(source)
     names = {node.name for node in parsed.find_all(nodes.Name)}
-    names |= {node.attr for node in parsed.find_all(nodes.Getattr)}
+    attributes = {node.attr for node in parsed.find_all(nodes.Getattr)}
     keys = [node.arg for node in parsed.find_all(nodes.Getitem)]
     keys += [
         argument for node in parsed.find_all(nodes.Call) for argument in node.args[:1]
     ]  # `.get("key")`
-    names |= {str(key.value) for key in keys if isinstance(key, nodes.Const)}
+    attributes |= {str(key.value) for key in keys if isinstance(key, nodes.Const)}
     tree = _AddCalls().visit(parsed)
     tree.set_lineno(1).set_environment(environment)
-    return environment.from_string(tree), frozenset(names)
+    return environment.from_string(tree), frozenset(names), frozenset(attributes)
 
 
 class TracedTemplate:
     """Renders as transformers' `apply_chat_template` does, in a sandbox."""
 
     def __init__(self, source: str, variables: Mapping[str, Any]) -> None:
-        self._template, self.names = _compiled(source)
+        self._template, self.names, self.attributes = _compiled(source)
         functions = {"raise_exception": _raise, "strftime_now": TODAY.strftime}
         self._variables = {
             **self._template.environment.globals,

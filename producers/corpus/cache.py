@@ -10,13 +10,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ...common.stream import digest
-from ..disk import content_hashes
 from .leaks import Documents, Leak, covered_before
 from .prepare import Shape, choose_tokenizer, prepare
 from .readers import kind_of
 from .settings import CorpusSettings
 from .sources import report_left_out, split_files
-from .store import Store, StoreWriter, open_store
+from .store import Store, StoreWriter, corpus_hashes, open_store
 from .vocabulary import Vocabulary
 
 log = logging.getLogger("batchspool")
@@ -94,7 +93,7 @@ def _without(store: Store, leak: Leak) -> Store:
 def describe_files(files: list[Path], chosen_format: str = "auto") -> str:
     """Return what stands for a list of files in a stream's settings."""
     kinds = [kind_of(file, chosen_format) for file in files]
-    return f"content {digest([kinds, content_hashes(files)])}"
+    return f"content {digest([kinds, corpus_hashes(files)])}"
 
 
 def open_corpus(settings: CorpusSettings, shape: Shape, roles: tuple[str, ...] = ()) -> Corpus:

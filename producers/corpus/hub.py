@@ -102,6 +102,9 @@ def load_tokenizer(path: Path) -> Any:
                 setattr(tokenizer, f"{role}_token", next((n for n in names if n in added), None))
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # The tokenizers library raises plain Exception.
+        if any(".model" in file.name for file in _files(path)):
+            for module in ("sentencepiece", "google.protobuf"):  # transformers would ask for tiktoken.
+                require(module, "hf")
         raise ConfigError(f"cannot load the tokenizer in {path}: {error}") from None
     ordinary = backend.get_vocab().keys() - {
         token.content for token in tokenizer.added_tokens_decoder.values()

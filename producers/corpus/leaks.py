@@ -1,9 +1,9 @@
 """Find validation text in train, by content: within one corpus, or among the sources of a mixture.
 
-Documents are compared as tokens. One of any length leaks if it equals a document on the other side, and a
-long one also if it lies inside one, as when a validation file is the tail of the training file. Passages
-that documents merely share, such as a licence, are no leak. The search reads each split once, and its
-result is cached.
+Documents are compared as tokens. One of any length leaks if it equals a document on the other side. So does
+a stretch that both sides have, if it is all of a document on either, or is very long, as when a validation
+file was cut from the training file. Shorter passages that documents share, such as a licence, are no leak.
+The search reads each split once, and its result is cached.
 """
 
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,10 @@ LONG = 128
 """A document of this many tokens does not lie inside another by chance."""
 EDGE = 8
 """Tokens at each end of it that need not match, since they merge with their neighbours."""
-ANCHOR = 64
+VERY_LONG = 2048
+"""A stretch of this many tokens is more than boilerplate."""
+ANCHOR = (LONG - 2 * EDGE) // 2
+"""Validation is indexed in pieces of this size, so that every stretch that counts holds a whole one."""
 _BASE = np.uint64(0x9E3779B97F4A7C15)
 _NO_SPANS: Spans = np.zeros((0, 2), np.int64)
 
@@ -131,8 +134,7 @@ def _search(corpora: Sequence[Documents]) -> list[Spans]:
         for m, other in enumerate(corpora):
             # A split that `val_fraction` made has whole documents, and is taken as it is.
             if corpus.divisible and (other.name != corpus.name or corpus.has_val_corpus):
-                found[n].append(_inside(other.tokens, spans[m]["val"], corpus.tokens, train)[1])
-                found[n].append(train[_inside(corpus.tokens, train, other.tokens, spans[m]["val"])[0]])
+                found[n].append(_shared(other.tokens, spans[m]["val"], corpus.tokens, train))
     return [_sparing_ends(_merged(np.concatenate(own)), c) for own, c in zip(found, corpora, strict=True)]
 
 
@@ -156,36 +158,39 @@ def _sparing_ends(spans: Spans, corpus: Documents) -> Spans:
     return spans
 
 
-def _inside(
-    tokens: NDArray[Any], spans: Spans, others: NDArray[Any], hosts: Spans
-) -> tuple[NDArray[np.bool_], Spans]:
-    """Return which long documents in `spans` lie inside one of `hosts`, and where in `others` they lie."""
-    long = np.flatnonzero(np.diff(spans)[:, 0] >= LONG)
-    is_inside = np.zeros(len(spans), np.bool_)
-    if not len(long):
-        return is_inside, _NO_SPANS
-    anchors = _anchor_hashes(tokens, spans[long])
-    order = long[np.argsort(anchors)]
-    places = np.array(_scan(tokens, spans[order], np.sort(anchors), others, hosts), np.int64).reshape(-1, 3)
-    is_inside[order[places[:, 0]]] = True
-    return is_inside, places[:, 1:]
+def _shared(val_tokens: NDArray[Any], val: Spans, tokens: NDArray[Any], train: Spans) -> Spans:
+    """Return the stretches of the `train` documents that leak a stretch of the `val` ones."""
+    anchors, places = _anchors(val_tokens, np.array(val))
+    order = np.argsort(anchors, kind="stable")
+    # Two places are enough for a piece that recurs. All of them would make boilerplate cost its square.
+    order = np.concatenate([order[:2], order[2:][anchors[order[2:]] != anchors[order[:-2]]]])
+    found = _scan(val_tokens, anchors[order], places[order], tokens, np.array(train)) if len(order) else []
+    return np.array(found, np.int64).reshape(-1, 2)
 
 
 @kernel
-def _anchor_hashes(tokens: NDArray[Any], spans: Spans) -> NDArray[np.uint64]:
-    """Hash the `ANCHOR` tokens in the middle of each document, where documents are least alike."""
-    hashes = np.zeros(len(spans), np.uint64)
-    for i, (start, stop) in enumerate(spans):
-        for token in tokens[(start + stop - ANCHOR) // 2 :][:ANCHOR]:
-            hashes[i] = (hashes[i] + np.uint64(token)) * _BASE
-    return hashes
+def _anchors(tokens: NDArray[Any], spans: Spans) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+    """Return the hash of each piece of each document, and (its start, the document's start and stop)."""
+    count, n = ((spans[:, 1] - spans[:, 0]) // ANCHOR).sum(), 0
+    hashes, places = np.zeros(count, np.uint64), np.empty((count, 3), np.int64)
+    for first, last in spans:
+        for start in range(first, last - ANCHOR + 1, ANCHOR):
+            for token in tokens[start : start + ANCHOR]:
+                hashes[n] = (hashes[n] + np.uint64(token)) * _BASE
+            places[n] = start, first, last
+            n += 1
+    return hashes, places
 
 
 @kernel
 def _scan(
-    tokens: NDArray[Any], spans: Spans, anchors: NDArray[np.uint64], others: NDArray[Any], hosts: Spans
-) -> list[tuple[int, int, int]]:
-    """Roll a hash over each host (Rabin-Karp). Return (document, start, stop) for each occurrence."""
+    val_tokens: NDArray[Any],
+    anchors: NDArray[np.uint64],
+    places: NDArray[np.int64],
+    tokens: NDArray[Any],
+    train: Spans,
+) -> list[tuple[int, int]]:
+    """Roll a hash over each document (Rabin-Karp), and follow each match as far as it goes both ways."""
     bits = 16
     while 1 << bits < 16 * len(anchors):
         bits += 1
@@ -195,23 +200,28 @@ def _scan(
     leaving = np.uint64(1)
     for _ in range(ANCHOR):
         leaving *= _BASE
-    places, matched_to = [(0, 0, 0) for _ in range(0)], np.zeros(len(spans), np.int64)
-    for first, last in hosts:
+    found, done = [(0, 0) for _ in range(0)], 0
+    for first, last in train:
         rolled = np.uint64(0)
         for end in range(first, last):
             if end - first >= ANCHOR:
-                rolled -= np.uint64(others[end - ANCHOR]) * leaving
-            rolled = (rolled + np.uint64(others[end])) * _BASE
-            i = np.searchsorted(anchors, rolled) if is_anchor[rolled >> shift] else len(anchors)
-            while i < len(anchors) and anchors[i] == rolled:
-                start, size = spans[i, 0], spans[i, 1] - spans[i, 0]
-                at = end + 1 - ANCHOR - (size - ANCHOR) // 2
-                if at + EDGE >= max(first, matched_to[i]) and at + size - EDGE <= last:
-                    same = EDGE
-                    while same < size - EDGE and tokens[start + same] == others[at + same]:
-                        same += 1
-                    if same == size - EDGE:
-                        places.append((int(i), max(at, first), min(at + size, last)))
-                        matched_to[i] = at + same
-                i += 1
-    return places
+                rolled -= np.uint64(tokens[end - ANCHOR]) * leaving
+            rolled = (rolled + np.uint64(tokens[end])) * _BASE
+            if end < max(done, first + ANCHOR - 1) or not is_anchor[rolled >> shift]:
+                continue
+            for i in range(np.searchsorted(anchors, rolled), np.searchsorted(anchors, rolled, "right")):
+                start = stop = end + 1 - ANCHOR
+                step = places[i, 0] - start  # From a place in train to the same one in validation.
+                own_first, own_last = places[i, 1] - step, places[i, 2] - step
+                while start > max(first, own_first) and tokens[start - 1] == val_tokens[start - 1 + step]:
+                    start -= 1
+                while stop < min(last, own_last) and tokens[stop] == val_tokens[stop + step]:
+                    stop += 1
+                leaks = stop - start >= VERY_LONG
+                for a, b in ((own_first, own_last), (first, last)):
+                    if b - a >= LONG and start <= a + EDGE and stop >= b - EDGE:
+                        leaks, start, stop = True, max(min(start, a), first), min(max(stop, b), last)
+                if leaks:
+                    found.append((start, stop))
+                    done = max(done, stop)
+    return found

@@ -10,13 +10,11 @@ from ...common.errors import CorpusError
 from ..base import DataProviderBase
 from ..masking import IGNORE_INDEX
 from .cache import Corpus, describe_files, open_corpus
+from .format_1 import format_1_contents
 from .leaks import Documents
 from .prepare import Shape
-from .readers import kind_of
 from .settings import CorpusSettings, FileSettings
 from .sources import split_files
-
-_FORMAT_1_EXTENSIONS = (".jsonl", ".ndjson", ".json", ".parquet", ".npy", ".bin")
 
 
 def file_contents(config: FileSettings, chosen_format: str = "auto") -> dict[str, str]:
@@ -25,21 +23,6 @@ def file_contents(config: FileSettings, chosen_format: str = "auto") -> dict[str
     contents = {"corpus": describe_files(files["train"], chosen_format)}
     contents |= {"val_corpus": describe_files(files["val"], chosen_format)} if files["val"] else {}
     return contents | {"tokenizer": config.tokenizer_content()}
-
-
-def format_1_contents(config: FileSettings, chosen_format: str = "auto") -> dict[str, str | None]:
-    """Return those of `file_contents` that format 1 gave another value, because it misread the files."""
-    files, left_out = split_files(config.corpus, config.val_corpus, chosen_format)
-    misread = left_out or any(
-        chosen_format == "auto"
-        and kind_of(file) != "text"
-        and not file.name.lower().removesuffix(".gz").endswith(_FORMAT_1_EXTENSIONS)
-        for file in (*files["train"], *files["val"])
-    )
-    contents: dict[str, str | None] = {"corpus": None, "val_corpus": None} if misread else {}
-    if (tokenizer := config.tokenizer_content(format_1=True)) != config.tokenizer_content():
-        contents["tokenizer"] = tokenizer
-    return contents
 
 
 class CorpusProvider(DataProviderBase):

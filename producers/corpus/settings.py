@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from ...common.files import MAX_FILE_BYTES
 from ...common.settings import folder_of, locate
 from ..base import DataProviderBase
 from ..identity import NOT_CONTENT
@@ -65,6 +66,15 @@ class FileSettings(DataProviderBase.Config):
         ):
             raise ValueError(
                 "tokenizer_revision has an effect only on a tokenizer that is named on the hub"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_file_size(self) -> Self:
+        if (tokens := self.rows_per_file * self.block_size) > MAX_FILE_BYTES:
+            raise ValueError(
+                f"batches_per_file * batch_size * block_size is {tokens:,} tokens, and a queue "
+                f"file holds at most {MAX_FILE_BYTES:,} bytes; lower batches_per_file"
             )
         return self
 

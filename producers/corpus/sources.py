@@ -17,16 +17,18 @@ from ..disk import files_under, walk
 from ..identity import NOT_CONTENT
 from .named import NAMES, named_file
 from .readers import KINDS, extension_of
+from .snapshot import remembered
 
 log = logging.getLogger("batchspool")
 
 _DESCRIPTION = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|changelog|datasheet|data(set)?[-_]?card|(md5|sha[0-9]+)sums)"
-    r"(\.(txt|cff|bib|ya?ml)|([-_.][-\w]+)?\.(md|rst))?"
-    r"|licen[cs]e-[-\w]+|(dataset_infos?|dataset_dict|dataset-metadata|croissant)\.json"
-    r"|_success|.*\.(md5|sha[0-9]+)",
-    re.IGNORECASE,
+    r"(?i:(readme|licen[cs]e|copying)([-_.].*)?"
+    r"|(notice|citation|changelog|datasheet|data(set)?[-_]?card|(md5|sha[0-9]+)sums)(\.\w+)?"
+    r"|_success|.*\.(md5|sha[0-9]+))|[A-Z][-A-Z_]+\.(md|rst)"
 )
+_JSON_DESCRIPTION = re.compile(r"(dataset_infos?|dataset_dict|dataset-metadata|croissant)\.json")
+_SCRIPTS = (".py", ".sh", ".ipynb", ".yaml", ".yml")
+MAX_SCRIPTS = 5
 
 
 class Listing(NamedTuple):
@@ -41,15 +43,17 @@ def _matches(pattern: Path, repeats: set[Path]) -> list[Path]:
         return [pattern]
     root = next(parent for parent in pattern.parents if parent.exists())
     parts, found = pattern.relative_to(root).parts, [root]
-    for part in (*parts, "*") if parts[-1] == "**" else parts:
+    takes_all = parts[-1] == "**" or parts[-2:] == ("**", "*")
+    for part in parts[: -1 if parts[-1] == "**" else -2] if takes_all else parts:
         folders = [path for path in found if path.is_dir()]
         if part == "**":  # `glob` would follow links in a circle.
             found = folders + [path for top in folders for path, is_dir in walk(top, repeats) if is_dir]
         else:
             found = [folder / name for folder in folders for name in glob.glob(part, root_dir=folder)]
-    return sorted(set(found) - repeats)
+    return sorted({path for path in found if not takes_all or path.is_dir()})
 
 
+@remembered
 def anchor(sources: Any, folder: Path | None) -> Any:
     """Return a name, a path, a glob or a list of them as a list, with every path absolute."""
     anchored = []
@@ -100,16 +104,21 @@ def list_files(sources: Iterable[str], chosen_format: str = "auto") -> Listing:
 
 def _descriptions(files: list[Path], chosen_format: str) -> set[Path]:
     """Return the files that only describe a data set. Among plain text files, a README is text too."""
+    records = {file for file in files if extension_of(file)[0] in KINDS}
     named = {
         file
         for file in files
-        # A data set's loading script is named after its folder.
-        if _DESCRIPTION.fullmatch(file.name) or (file.suffix == ".py" and file.stem == file.parent.name)
+        if (_JSON_DESCRIPTION if file in records else _DESCRIPTION).fullmatch(file.name)
     }
-    records = (chosen_format == "jsonl" or extension_of(f)[0] in KINDS for f in files if f not in named)
-    return named if named and chosen_format != "text" and any(records) else set()
+    others = set(files) - records - named
+    if chosen_format == "text" or not (records - named or (chosen_format == "jsonl" and others)):
+        return set()
+    # A few scripts, with no other text beside them, load or made the data set.
+    are_scripts = len(others) <= MAX_SCRIPTS and all(file.suffix in _SCRIPTS for file in others)
+    return named | others if are_scripts else named
 
 
+@remembered
 def split_files(
     corpus: Iterable[str], val_corpus: Iterable[str], chosen_format: str = "auto"
 ) -> tuple[dict[str, list[Path]], list[Path]]:

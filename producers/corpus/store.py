@@ -1,6 +1,5 @@
 """A cache entry: named flat arrays that are memory-mapped, and a small checksummed index."""
 
-import fcntl
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -15,10 +14,12 @@ from rich import progress
 from ...common import records
 from ...common.cache import INDEX
 from ...common.errors import CorpusError
+from ...common.locks import lock
 from ...common.stream import digest
 from ...common.terminal import console
 from ..disk import cached, content_hashes
 from .readers import Reader
+from .snapshot import remembered
 
 log = logging.getLogger("batchspool")
 
@@ -58,8 +59,7 @@ class Store:
     def __init__(self, folder: Path) -> None:
         file = (folder / INDEX).open("rb")
         weakref.finalize(self, file.close)
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_SH)
+        lock(file, shared=True, wait=True)
         index = records.decode(file.read())
         if index is None:
             raise ValueError(f"{folder / INDEX} is damaged")
@@ -74,11 +74,16 @@ def _map(folder: Path, name: str, dtype: str, length: int) -> NDArray[Any]:
     return np.asarray(np.memmap(folder / f"{name}.bin", dtype, "r", shape=length))
 
 
+@remembered
+def corpus_hashes(files: Sequence[Path]) -> list[str]:
+    return content_hashes(files)
+
+
 def open_store(
     kind: str, key: Any, files: Sequence[Path], build: Callable[[StoreWriter], dict[str, Any]]
 ) -> Store:
     """Return the entry for `key` and the content of `files`, which `build` writes if it is new."""
-    hashes = content_hashes(files)
+    hashes = corpus_hashes(files)
     opened: list[Store] = []
 
     def sound(folder: Path) -> bool:
@@ -90,7 +95,7 @@ def open_store(
         writer = StoreWriter(folder)
         writer.finish(build(writer))
         if content_hashes(files) != hashes:
-            raise CorpusError("the corpus changed while it was being read. Start again.")
+            raise CorpusError("the corpus has changed since this job first looked at it. Start again.")
 
     folder = cached(f"{kind}-{digest([key, hashes])}", write, sound)
     return opened[0] if opened else Store(folder)

@@ -11,14 +11,16 @@ from ...common.layout import CURSORS, SPLITS, QueueDir, remove
 from ...common.members import Member, Peer, Roster, State, present
 from ...common.meta import card_of, changed_batches, read_meta, same_edition, write_meta
 from ...common.stream import differences
+from ...common.waiting import Backoff
 
 
 def join(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> None:
     """Make the queue this stream's, or raise `StreamMismatchError` and leave it as it is."""
     # Announce, then look: of two rivals that start together, at least one sees the other.
     member.announce(State.JOINING, card_of(meta))
+    backoff = Backoff(shortest_s=0.05, longest_s=0.25)
     while _must_wait(queue, member, roster, meta):
-        time.sleep(0.05)
+        time.sleep(backoff.next_s())
     old = read_meta(queue)
     peers = roster.look()
     # Without meta.pkl, only a live producer can vouch for the code that built the files.
@@ -42,7 +44,7 @@ def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[st
         if peer.id == member.id or peer.alive is False:
             continue
         if peer.card is None:
-            undecided |= not peer.damaged and not peer.silent
+            undecided |= peer.examined and not peer.damaged and not peer.silent
         elif objection := conflict(peer, meta):
             # Between two that are still joining, the later gives way.
             if peer.alive and (peer.state != State.JOINING or peer.id < member.id):

@@ -1,12 +1,15 @@
 """Run producers as Ray tasks. Ray places and restarts them; the queue is all that they share."""
 
+import faulthandler
 import logging
 import os
+import pickle
 import socket
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,16 @@ from ...common.members import Member, Roster, State
 from ...common.signals import stop_on_signals
 from ..identity import code_files
 from ..loading import resolve
+from .job import JobWorker, retry_after_s
 from .loop import produce
 
 log = logging.getLogger("batchspool")
 
 MAX_RESTARTS = 50
-"""For each worker, after a kill or the loss of its node. An exception ends the job at once."""
+"""For each worker, after a kill or the loss of its node. An exception ends the job at once,
+unless it only keeps a worker from starting while others serve."""
+PASSED_ON = ("BATCHSPOOL_", "HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_")
+"""Workers get the launcher's environment variables that start with these."""
 SEE_QUEUE_S = 3.0
 
 
@@ -46,7 +53,8 @@ def produce_on_ray(
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from None
     stop_on_signals()  # Ray has installed a handler of its own.
-    member, roster = Member(directory, State.LAUNCHING), Roster(directory)
+    member, roster = Member(directory, State.LAUNCHING), Roster(directory, trainers=False)
+    store = require("ray.experimental.internal_kv", "ray")
     try:
         try:
             member.announce(State.LAUNCHING)
@@ -55,19 +63,28 @@ def produce_on_ray(
         task = ray.remote(max_retries=MAX_RESTARTS, max_calls=1, scheduling_strategy="SPREAD", **resources)(
             _work
         )
-        cache = os.environ.get("BATCHSPOOL_CACHE")
-        job = (config, directory.root, member.id, sources, os.getcwd(), cache, log.getEffectiveLevel())
-        workers = [task.remote(*job) for _ in range(count)]
-        while not (ended := ray.wait(workers, timeout=0.25)[0]):
-            if any(peer.serving and peer.alive for peer in roster.look().values()):
+        settings = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
+        job = (config, directory.root, member.id, sources, os.getcwd(), settings, log.getEffectiveLevel())
+        workers = {task.remote(*job, 0): 0 for _ in range(count)}  # With its failed starts in a row.
+        while True:
+            ended = ray.wait(list(workers), timeout=0.5)[0]
+            is_served = any(peer.serving and peer.alive for peer in roster.look().values())
+            if is_served:
                 tick()
-        try:
-            failure = ray.get(ended[0])
-        except ray.exceptions.RayError as error:
-            failure = ProviderError(f"Ray has given up on a worker: {error}")
-        raise failure
+            for worker in ended:
+                try:
+                    failure, had_served = ray.get(worker)
+                except ray.exceptions.RayError as error:
+                    raise ProviderError(f"Ray has given up on a worker: {error}") from None
+                if had_served or not is_served:
+                    raise failure
+                pause_s = retry_after_s(failures := workers.pop(worker) + 1)
+                log.warning("A worker cannot start, and is tried again in %g s: %s", pause_s, failure)
+                workers[task.remote(*job, pause_s)] = failures
     finally:
         member.close()
+        with suppress(Exception):  # The cluster may be gone.
+            store._internal_kv_del(f"batchspool/{member.id}")
         ray.shutdown()
 
 
@@ -77,30 +94,47 @@ def _work(
     launcher: str,
     sources: dict[str, bytes],
     cwd: str,
-    cache: str | None,
+    settings: dict[str, str],
     level: int,
-) -> BatchspoolError:
-    """Be one producer, and return the error that ends it."""
+    pause_s: float,
+) -> tuple[BatchspoolError, bool]:
+    """Be one producer. Return the error that ends it, and whether it had begun to serve."""
     log.addHandler(logging.StreamHandler())
     log.setLevel(level)
     log.propagate = False
-    if cache:
-        os.environ["BATCHSPOOL_CACHE"] = cache
+    os.environ |= settings
     if os.path.isdir(cwd):
         os.chdir(cwd)
+    time.sleep(pause_s)
+    # Ray restarts a task with its first arguments, so what the job began with is kept in the cluster.
+    store, key = require("ray.experimental.internal_kv", "ray"), f"batchspool/{launcher}"
+    begun = store._internal_kv_get(key)
+    worker = JobWorker(
+        pickle.loads(begun) if begun else None,
+        lambda job: store._internal_kv_put(key, pickle.dumps(job), overwrite=False),
+        _die_if_hung,
+    )
     try:
         _check_visible(QueueDir(queue), launcher)
         with tempfile.TemporaryDirectory(prefix="batchspool-") as root:
-            produce(_unpack(config, sources, root, cwd), queue)
+            produce(_unpack(config, sources, root, cwd), queue, supervisor=worker)
     except BatchspoolError as error:
-        return type(error)(f"on {socket.gethostname()}: {error}")
+        return type(error)(f"on {socket.gethostname()}: {error}"), worker.is_serving
     raise AssertionError("produce() ends only with an exception")
+
+
+def _die_if_hung(activity: str, limit_s: float) -> None:
+    """Ray restarts a worker that dies. This timer needs no GIL, and prints where each thread was."""
+    if activity:
+        faulthandler.dump_traceback_later(limit_s, exit=True, file=sys.__stderr__ or 2)
+    else:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _check_visible(queue: QueueDir, launcher: str) -> None:
     """A directory of the same name is not enough: the launcher's own entry must be in it."""
     deadline = time.monotonic() + SEE_QUEUE_S
-    while not any(name.startswith(launcher) for name in queue.names(MEMBERS)):
+    while not (queue.exists() and any(name.startswith(launcher) for name in queue.names(MEMBERS))):
         if time.monotonic() > deadline:
             raise QueueError(
                 f"this node cannot see the queue {queue}. Put the queue on a filesystem that every "

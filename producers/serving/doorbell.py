@@ -23,7 +23,8 @@ class Doorbell(FileSystemEventHandler):
     def __init__(self, queue: QueueDir) -> None:
         self._folder = queue.path(CURSORS)
         self._rung = threading.Event()
-        self._backoff = Backoff(longest_s=0.1)
+        self._backoff = Backoff(longest_s=0.5, share=1 / 4)
+        self._may_have_changed = True
         self._observer: BaseObserver | None = None
         self._watched: int | None = None
 
@@ -33,11 +34,13 @@ class Doorbell(FileSystemEventHandler):
     def busy(self) -> None:
         """Note that there was work, so that the next waits are short."""
         self._backoff.reset()
+        self._may_have_changed = True
 
     def wait(self) -> None:
         pause_s = self._backoff.next_s()
         # A producer that never idles for long needs no events, and would only pay for them.
-        if pause_s > 0.005:
+        if pause_s > 0.005 and self._may_have_changed:
+            self._may_have_changed = False
             with suppress(OSError):
                 self._watch()
         self._rung.wait(pause_s)

@@ -4,28 +4,44 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from typing import Any, Protocol
+
+from pydantic_core import to_jsonable_python
 
 from ...common.config import Config
 from ...common.errors import ConfigError, ProviderError, StreamMismatchError
-from ...common.failures import leave_note, list_notes
-from ...common.layout import FAILURES, FULL, REFUSED, QueueDir, remove
+from ...common.failures import DISK, leave_note, list_notes
+from ...common.layout import FAILURES, FULL, REFUSED, SPLITS, QueueDir, remove
 from ...common.members import Member, Roster, State
 from ...common.memory import reuse_large_buffers
 from ...common.meta import META, read_meta, same_edition, write_meta
 from ..base import DataProviderBase
 from ..loading import load_provider
 from .admission import conflict, join
-from .demand import Demand, Survey
+from .demand import FAR, Demand, Survey
 from .doorbell import Doorbell
-from .publisher import Publisher
+from .publisher import Publisher, Report
+from .space import DiskTooSmallError
 from .trial import Trial, try_out
 
 log = logging.getLogger("batchspool")
 
 UPKEEP_S = 1.0
-RETRY_S = 0.2
+RETRY_S = 0.3
+SURVEY_S = 10.0
+"""An idle producer lists only the cursors, and looks at the rest of the queue this seldom."""
+
+
+class Supervisor(Protocol):
+    """What a worker tells whoever restarts it."""
+
+    def approve(self, meta: Mapping[str, Any]) -> None:
+        """Hear of the stream before it is served, and raise if it is not the job's."""
+
+    def expect(self, activity: str, limit_s: float) -> None:
+        """Hear that a file is begun, which counts as hung after `limit_s`, or with "" that none is held."""
 
 
 def produce(
@@ -34,11 +50,13 @@ def produce(
     *,
     stop: threading.Event | None = None,
     report: Callable[[str], None] = lambda activity: None,
+    supervisor: Supervisor | None = None,
 ) -> None:
     """Serve a stream until `stop` is set or an exception arrives.
 
     Bad settings, data or providers raise before the queue's contents change. `report` hears the name
     of each file as it is begun, and "" whenever the producer is serving and holds no file.
+    `supervisor` is for the workers of `batchspool produce`.
     """
     if threading.current_thread() is not threading.main_thread():
         raise ConfigError(
@@ -52,9 +70,20 @@ def produce(
     try:
         trial = try_out(load_provider(source) if isinstance(source, Config) else source)
         trial.meta["name"] = source.name if isinstance(source, Config) else trial.meta["provider"]
-        trial.meta["train"] = source.train if isinstance(source, Config) else {}
-        loop = _Loop(trial, directory, member, roster, report)
+        trial.meta["train"] = to_jsonable_python(source.train) if isinstance(source, Config) else {}
+        if supervisor:
+            supervisor.approve(trial.meta)
+
+        def tell(activity: str, limit_s: float) -> None:
+            report(activity)
+            if supervisor:
+                supervisor.expect(activity, limit_s)
+
+        loop = _Loop(trial, directory, member, roster, tell)
         loop.run(stop or threading.Event())
+    except DiskTooSmallError as error:
+        leave_note(directory, member.id, str(error), tag=DISK)
+        raise
     except ProviderError as error:
         with suppress(OSError):
             if loop or any(p.is_trainer and p.alive is not False for p in roster.look().values()):
@@ -71,7 +100,7 @@ class _Loop:
         queue: QueueDir,
         member: Member,
         roster: Roster,
-        report: Callable[[str], None],
+        report: Report,
     ) -> None:
         self._meta, self._report = trial.meta, report
         self._queue, self._member, self._roster = queue, member, roster
@@ -79,7 +108,8 @@ class _Loop:
         self._publisher = Publisher(trial, queue, member, self._demand, report)
         self._joined = self._warned_of_window = self._told_of_trouble = False
         self._trouble_since: float | None = None
-        self._upkeep_at = 0.0
+        self._upkeep_at = self._survey_at = 0.0
+        self._was_working = True
         self._checked_meta: tuple[int, ...] | None = None
 
     def run(self, stop: threading.Event) -> None:
@@ -89,7 +119,6 @@ class _Loop:
             while not stop.is_set():
                 try:
                     worked = self._step()
-                    self._recover()
                 except OSError as error:
                     self._endure(error)
                     continue
@@ -102,16 +131,30 @@ class _Loop:
 
     def _step(self) -> bool:
         if not self._joined:
+            self._queue.prepare()
+            self._publisher.space.check_capacity()
             join(self._queue, self._member, self._roster, self._meta)
             self._joined = True
-            self._report("")
+            self._report("", 0)
+        if time.monotonic() < self._survey_at and not self._demand.has_moved():
+            return False
+        self._survey_at = 0.0
         survey = self._demand.survey()
         if time.monotonic() > self._upkeep_at:
             self._check_company(survey)
             self._keep_notes()
             self._keep_meta()
             self._upkeep_at = time.monotonic() + UPKEEP_S
-        return self._publisher.publish_next(survey)
+        published = self._member.pace.batches
+        worked = self._publisher.publish_next(survey)
+        if self._member.pace.batches > published or all(survey.urgency[f] > 0 for f in survey.missing):
+            self._recover()
+        if not worked and not any(file in survey.claims for file in survey.missing):
+            # One more look soon after the work, for what was still moving. That of a long backlog is slow.
+            soon_s = max(UPKEEP_S, 500 * survey.cost_s * (survey.window >= FAR))
+            self._survey_at = time.monotonic() + min(soon_s if self._was_working else SURVEY_S, SURVEY_S)
+        self._was_working = worked
+        return worked
 
     def _check_company(self, survey: Survey) -> None:
         producers = [peer for peer in survey.peers.values() if peer.serving and peer.alive]
@@ -123,8 +166,9 @@ class _Loop:
         if speaks and len(producers) > survey.window and not self._warned_of_window:
             self._warned_of_window = True
             log.warning(
-                "There are more producers than max_backlog_files (%d), so a trainer cannot keep them "
-                "all busy. Set max_backlog_files to twice the number of producers.",
+                "There are more producers than files in the backlog (%d), so a trainer cannot keep them "
+                "all busy. Set max_backlog_files to twice the number of producers, and max_backlog_bytes "
+                "to hold that many.",
                 survey.window,
             )
 
@@ -160,6 +204,8 @@ class _Loop:
             self._queue.prepare()
             if self._joined:
                 self._member.announce(State.FULL if full else State.SERVING)
+            elif full and (files := [file for split in SPLITS for file in self._queue.files(split)]):
+                remove(self._queue.path(max(files)))  # An earlier producer's backlog may be in the way.
 
     def _recover(self) -> None:
         if self._trouble_since is not None:

@@ -63,7 +63,8 @@ def _check_moves_on(provider: DataProviderBase, first: Tensors) -> None:
         return _arrays(as_values(provider.sample_file(request), request.rows, "sample_file"))
 
     # Files are also alike if each holds whole epochs in order. Such a provider heeds `first_row`.
-    if not any(changed.any() for changed in _changes(from_row(0), from_row(1)).values()):
+    shifted = (_changes(from_row(0), from_row(row)) for row in (1, provider.config.batch_size))
+    if not any(changed.any() for changes in shifted for changed in changes.values()):
         raise ProviderError(
             f"{type(provider).__name__} gave the same rows for train files 0 and 1, so it would repeat its "
             f"first {provider.config.batches_per_file:,} batches for ever. {_REMEDY}"
@@ -75,12 +76,16 @@ def _check_stateless(provider: DataProviderBase, first: Arrays) -> None:
 
     A second instance tells these apart: it gives new draws, but replays an iterator.
     """
+    counters = [value for value in _shared_values(provider) if type(value) is int]
     again = _arrays(provider.build_file("train", 0))
-    changed = {name: found for name, found in _changes(first, again).items() if found.any()}
+    # A few changes are near-ties that rounding has tipped.
+    changes = _changes(first, again).items()
+    changed = {name: found for name, found in changes if found.sum() >= max(4, found.size / 20)}
     if not changed:
         return
-    held = [*vars(provider).values(), *_class_and_module_values(provider)]
+    held = [*_contents(vars(provider)), *_shared_values(provider)]
     stateful = any(isinstance(value, Iterator) and not isinstance(value, io.IOBase) for value in held)
+    stateful |= counters != [value for value in _shared_values(provider) if type(value) is int]
     if not stateful:
         twin = start(type(provider), provider.config)
         twin_first, _, twin_again = (_arrays(twin.build_file(s, 0)) for s in ("train", "val", "train"))
@@ -98,11 +103,22 @@ def _check_stateless(provider: DataProviderBase, first: Arrays) -> None:
         )
 
 
-def _class_and_module_values(provider: DataProviderBase) -> Iterator[Any]:
-    """Yield what a second instance would share with the first."""
-    for base in users_classes(classes_of(type(provider), provider.config)):
-        yield from vars(base).values()
-        yield from getattr(inspect.getmodule(base), "__dict__", {}).values()
+def _shared_values(provider: DataProviderBase) -> Iterator[Any]:
+    """Yield what a second instance would share with the first: its classes' and their modules' values."""
+    for cls in sorted(users_classes(classes_of(type(provider), provider.config)), key=id):
+        for scope in (vars(cls), getattr(inspect.getmodule(cls), "__dict__", {})):
+            yield from _contents(
+                {name: value for name, value in scope.items() if not name.startswith("__")}
+            )
+
+
+def _contents(value: Any, depth: int = 3) -> Iterator[Any]:
+    """Yield a value, or what it holds if it is a small dict, list or tuple."""
+    if isinstance(value, dict | list | tuple) and depth and len(value) <= 1000:
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _contents(item, depth - 1)
+    else:
+        yield value
 
 
 def _arrays(values: Mapping[str, Any]) -> Arrays:

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from .purity import check_purity
 
 Tensors = dict[str, torch.Tensor]
 
+BACKLOG_BYTES = 2**31
 LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 """Their versions are recorded, to name a likely cause if the batches ever change."""
 
@@ -56,6 +58,8 @@ def try_out(provider: DataProviderBase) -> Trial:
         for key, value in own.items()
         if key in ("vocab_size", "stoi", "itos") or str(key).endswith("_token_id")
     }
+    overhead = 4096 + 8 * len(schema) * config.batches_per_file
+    file_bytes = overhead + max(sum(t.nbytes for t in tensors.values()) for tensors in firsts.values())
     meta = {
         **own,
         "format_version": FORMAT_VERSION,
@@ -64,6 +68,8 @@ def try_out(provider: DataProviderBase) -> Trial:
         "block_size": own.get("block_size", config.block_size),
         "batches_per_file": config.batches_per_file,
         "max_backlog_files": config.max_backlog_files,
+        "max_backlog_bytes": int(config.max_backlog_bytes or max(BACKLOG_BYTES, 3 * file_bytes)),
+        "file_bytes": file_bytes,
         "batch_schema": schema,
         "reproducible": provider.reproducible,
         "stream": stream.settings,
@@ -107,7 +113,7 @@ def _hashes(tensors: Mapping[str, torch.Tensor], fields: Sequence[Field]) -> dic
 
 def _check_round_trip(layout: FileFormat, tensors: Tensors) -> None:
     """Prove that this release of torch saves these types the way that consumers read them."""
-    file = FileId("train", 0, "")
+    file, layout = FileId("train", 0, ""), replace(layout, batch_size=1, num_batches=1)
     with tempfile.NamedTemporaryFile() as draft:
-        layout.write(draft.file, file, tensors, {})
+        layout.write(draft.file, file, {name: tensor[:1].clone() for name, tensor in tensors.items()}, {})
         layout.read(draft.name, file, range(layout.num_batches))

@@ -1,41 +1,140 @@
-"""Run several producers, and restart those that die."""
+"""Run producers in processes of their own, and replace those that die or hang."""
 
+import faulthandler
 import logging
+import math
 import os
 import signal
+import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from multiprocessing.connection import wait
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from ...common.config import Config
-from ...common.errors import ProviderError
+from ...common.errors import BatchspoolError, ProviderError
 from ...common.signals import Stopped, stopping
 from .children import PROCESSES, Child, stop_children
+from .job import Job, JobWorker, retry_after_s
 from .loop import produce
 
 log = logging.getLogger("batchspool")
 
 MAX_DEATHS = 3
-"""Deaths on one file, or of one worker while it starts, after which the provider counts as broken."""
+"""Deaths on one file, or failed starts in a row while no worker serves, after which the job ends."""
 STARTING = "its start"
 
 
 class _Worker(Child):
-    def __init__(self, config: Config, queue: str) -> None:
-        self._activity = PROCESSES.RawArray("c", 128)
+    def __init__(self, config: Config, queue: str, job: Job | None) -> None:
+        self._activity, self._limit_s = PROCESSES.RawArray("c", 128), PROCESSES.RawValue("d", 0)
+        self._builds = PROCESSES.RawValue("q", 0)
         self._activity.value = STARTING.encode()
-        super().__init__(_work, config, queue, self._activity)
+        self._watched, self._watched_s = 0, 0.0  # Which build, and for how long.
+        self.hung_s: float | None = None
+        self.news, sender = PROCESSES.Pipe(duplex=False)
+        super().__init__(_work, config, queue, job, sender, self._activity, self._limit_s, self._builds)
+        sender.close()
 
     @property
     def activity(self) -> str:
         return str(self._activity.value.decode())
 
+    def end_if_hung(self, elapsed_s: float) -> None:
+        """Call this often, with the time since the last call."""
+        limit_s, build = self._limit_s.value or math.inf, self._builds.value
+        self._watched, self._watched_s = build, self._watched_s + elapsed_s if build == self._watched else 0
+        if self._watched_s > limit_s and self.process.pid:
+            self.hung_s = limit_s
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, signal.SIGUSR2)  # It prints where each of its threads is.
+            self.process.join(0.1)
+            self.process.kill()
 
-def _work(config: Config, queue: str, activity: Any) -> None:
-    produce(config, queue, report=lambda text: setattr(activity, "value", text.encode()))
+    def obituary(self) -> BatchspoolError:
+        error = super().obituary()
+        self.news.close()
+        if self.hung_s is None:
+            return error
+        return ProviderError(
+            f"producer process {self.process.pid} hung for over {self.hung_s:.3g} s on {self.activity}. "
+            "If a file can take that long, raise max_build_s."
+        )
+
+
+def _work(
+    config: Config, queue: str, job: Job | None, news: Connection, activity: Any, limit: Any, builds: Any
+) -> None:
+    def expect(text: str, limit_s: float) -> None:
+        builds.value += 1
+        activity.value, limit.value = text.encode(), limit_s
+
+    faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2)
+    produce(config, queue, supervisor=JobWorker(job, news.send, expect))
+
+
+class _Team:
+    """The workers of one job. A slot holds a worker, or the time at which to start one there."""
+
+    def __init__(self, config: Config, queue: str, count: int) -> None:
+        self._config, self._queue = config, queue
+        self._slots: list[_Worker | float] = [0.0] * count
+        self._job: Job | None = None
+        self._deaths: Counter[str] = Counter()  # By file.
+        self._failed_starts = [0] * count
+        self._looked_at = time.monotonic()
+        self.has_served = False
+
+    @property
+    def workers(self) -> list[_Worker]:
+        return [worker for worker in self._slots if isinstance(worker, _Worker)]
+
+    def tend(self) -> None:
+        """Start, watch and bury workers, for a quarter of a second at most."""
+        for slot, due in enumerate(self._slots):
+            if not isinstance(due, _Worker) and due <= time.monotonic():
+                self._slots[slot] = _Worker(self._config, self._queue, self._job)
+        ends = [end for worker in self.workers for end in worker.endings]
+        ended = wait(ends, 0.25 if self.has_served else 0.02)
+        now = time.monotonic()
+        # Capped, since a job that was suspended as a whole has not hung.
+        elapsed_s, self._looked_at = min(now - self._looked_at, 1), now
+        for slot, worker in enumerate(self._slots):
+            if not isinstance(worker, _Worker):
+                continue
+            with suppress(EOFError, OSError):
+                news = worker.news.recv() if worker.news.poll() else None
+                self._job = self._job or news
+            if worker.activity != STARTING:
+                self.has_served, self._failed_starts[slot] = True, 0
+            if any(end in ended for end in worker.endings):
+                self._slots[slot] = now + self._bury(worker, slot)
+            else:
+                worker.end_if_hung(elapsed_s)
+
+    def _bury(self, worker: _Worker, slot: int) -> float:
+        """Return how long to wait before replacing a dead worker, or raise if that is pointless."""
+        error, activity = worker.obituary(), worker.activity
+        if activity == STARTING:
+            if not self.has_served and worker.process.exitcode == 1:
+                raise error
+            self._failed_starts[slot] += 1
+            failures, pause_s = self._failed_starts[slot], retry_after_s(self._failed_starts[slot])
+            if any(other.activity != STARTING for other in self.workers):
+                log.warning("A worker cannot start, and is tried again in %g s: %s", pause_s, error)
+                return pause_s
+        elif isinstance(error, ProviderError):
+            self._deaths[activity] += bool(activity)
+            failures, pause_s = self._deaths[activity], 0
+        else:
+            raise error
+        if failures >= MAX_DEATHS:
+            raise ProviderError(f"giving up after {failures} failures on {activity}: {error}")
+        log.warning("Restarting a worker: %s", str(error).splitlines()[-1])
+        return pause_s
 
 
 def supervise(config: Config, queue: str, count: int, tick: Callable[[], None]) -> None:
@@ -43,37 +142,14 @@ def supervise(config: Config, queue: str, count: int, tick: Callable[[], None]) 
 
     Once one is serving, `tick` is called a few times a second.
     """
-    workers: list[_Worker] = []
-    deaths: Counter[tuple[str, int]] = Counter()
-    served = False
+    team = _Team(config, queue, count)
     try:
-        workers.extend(_Worker(config, queue) for _ in range(count))
         while True:
-            ended = wait([end for worker in workers for end in worker.endings], 0.25 if served else 0.02)
-            for slot, worker in enumerate(workers):
-                if worker.activity != STARTING:
-                    served = True
-                    del deaths[STARTING, slot]
-                if any(end in ended for end in worker.endings):
-                    _judge(worker, slot, deaths, served)
-                    workers[slot] = _Worker(config, queue)
-            if served:
+            team.tend()
+            if team.has_served:
                 tick()
     finally:
-        stop_children(list(workers))
-
-
-def _judge(worker: _Worker, slot: int, deaths: Counter[tuple[str, int]], served: bool) -> None:
-    """Raise if restarting this dead worker is pointless."""
-    error, activity = worker.obituary(), worker.activity
-    if not isinstance(error, ProviderError) or (not served and worker.process.exitcode == 1):
-        raise error
-    if activity:
-        subject = (activity, slot if activity == STARTING else 0)
-        deaths[subject] += 1
-        if deaths[subject] >= MAX_DEATHS:
-            raise ProviderError(f"giving up after {MAX_DEATHS} failures on {activity}: {error}")
-    log.warning("Restarting a worker: %s", str(error).splitlines()[-1])
+        stop_children(list(team.workers))
 
 
 @contextmanager

@@ -14,6 +14,9 @@ from ...consumer import Batch, TextCodec
 from ..model import LanguageModel
 from ..settings import TrainSettings
 
+SMALL_VOCABULARY = 1024
+"""Up to this size, it is cheaper to compute logits everywhere than to find the labels."""
+
 Sums = dict[str, tuple[float, float]]
 """For each metric, a sum and what to divide it by."""
 
@@ -45,6 +48,10 @@ class Task(nn.Module):
             raise ConfigError(f"the reference trainer needs {' and '.join(lacking)} to train this stream")
         self.meta, self.settings = meta, settings
         self.ignore_index: int = meta.get("ignore_index", -100)
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Add what the loss needs and the host must wait for, so that `forward` never waits."""
+        return batch
 
     def measure(self, batch: Batch) -> Sums:
         """Return a validation batch's sums. `val_loss` is one of them, or comes from `summarize`."""
@@ -106,12 +113,19 @@ class TokenTask(Task):
             sizes = range(settings.context, settings.context // 4, -1)
             self.context = next((size for size in sizes if self.context % size == 0), self.context)
 
+    def prepare(self, batch: Batch) -> Batch:
+        if self.meta["vocab_size"] <= SMALL_VOCABULARY:
+            return batch
+        return batch | {"scored": (batch["y"].flatten() != self.ignore_index).nonzero()[:, 0]}
+
     def token_losses(self, batch: Batch, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         """Return (rows, T) cross-entropies, with 0 where there is no label."""
         try:
             hidden = self.model(batch["x"].long().view(-1, self.context), mask=mask, causal=causal)
             labels = batch["y"].long()
-            return self.model.losses(hidden.view(*labels.shape, -1), labels, self.ignore_index)
+            return self.model.losses(
+                hidden.view(*labels.shape, -1), labels, self.ignore_index, batch.get("scored")
+            )
         except IndexError as error:
             raise ConfigError(
                 f"a batch has an id outside vocab_size = {self.meta['vocab_size']}: {error}"

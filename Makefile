@@ -24,11 +24,11 @@ stream = $(queue) $(call option,CORPUS,--set=corpus=)
 workers = $(call option,WORKERS,--workers=)
 out = $(call option,OUT,--out=)
 
-.PHONY: help produce train run sample status test lint bench chaos env-run env-test env-bench
+.PHONY: help produce train run sample status test test-lowest lint bench chaos nfs env-run env-test env-bench env-lowest
 
 help:
 	@sed -n '1,/^$$/s/^# \{0,1\}//p' Makefile
-	@echo "Targets: produce train run sample status test lint bench chaos"
+	@echo "Targets: produce train run sample status test test-lowest lint bench chaos nfs"
 
 produce: env-run
 	@exec $(BIN)/batchspool produce $(config) $(stream) $(workers) $(ARGS)
@@ -49,6 +49,9 @@ status: env-run
 test: env-test
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
+test-lowest: env-lowest
+	.venv-lowest/bin/pytest -n 2 tests/test_formats.py tests/test_queue.py tests/test_damage.py $(ARGS)
+
 # mypy needs the package under its own name, and the repository root may have any.
 lint: env-test
 	$(BIN)/ruff check .
@@ -63,5 +66,8 @@ bench: env-bench
 chaos: env-test
 	$(BIN)/python tests/chaos.py $(ARGS)
 
-env-run env-test env-bench: env-%:
+nfs: env-test
+	$(BIN)/python tests/nfs/run.py
+
+env-run env-test env-bench env-lowest: env-%:
 	@exec $(PYTHON) scripts/make_env.py $*

@@ -9,7 +9,7 @@ import click
 
 from .harness import header
 
-SUITES = ["headline", "shapes", "doors", "rivals", "scale", "corpora", "packing", "gpu"]
+SUITES = ["headline", "shapes", "doors", "rivals", "scale", "crowds", "corpora", "packing", "gpu"]
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """Bring `.venv` up to date for one of the files in `requirements/`. The Makefile calls this first.
 
+`lowest` has an environment of its own, `.venv-lowest`, with the oldest releases that pyproject.toml allows.
 Calls that overlap take turns, and one that is interrupted is finished by the next.
 """
 
@@ -11,7 +12,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
+VENV = ROOT / (".venv-lowest" if sys.argv[1:] == ["lowest"] else ".venv")
 
 
 def main(group: str) -> None:
@@ -30,18 +31,30 @@ def main(group: str) -> None:
             fcntl.flock(lock, fcntl.LOCK_EX)
         if holds(installed, wanted):
             return
-        print(f"Installing requirements/{group}.txt into .venv", file=sys.stderr)
+        print(f"Installing requirements/{group}.txt into {VENV.name}", file=sys.stderr)
         pip = [VENV / "bin" / "python", "-m", "pip", "install", "--quiet"]
         # pip cannot mend a package that it was killed in the middle of, so start again then.
         if not holds(created, str(ROOT)):
             run([sys.executable, "-m", "venv", "--clear", VENV], lock.fileno())
         created.unlink(missing_ok=True)
-        pins = ROOT / "requirements" / "pins.txt"
-        run([*pip, "-c", pins, "-r", pins.with_stem(group)], lock.fileno())
-        if (alone := pins.with_stem(f"{group}-no-deps")).exists():
+        wishes = ROOT / "requirements" / f"{group}.txt"
+        pins = write_floors() if group == "lowest" else wishes.with_stem("pins")
+        run([*pip, "-c", pins, "-r", wishes], lock.fileno())
+        if (alone := wishes.with_stem(f"{group}-no-deps")).exists():
             run([*pip, "--no-deps", "-r", alone], lock.fileno())
         created.write_text(str(ROOT))
         installed.write_text(wanted)
+
+
+def write_floors() -> Path:
+    """Return a file that pins every dependency at its declared minimum."""
+    import tomllib
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    groups = [project["dependencies"], *project["optional-dependencies"].values()]
+    floors = VENV / "floors.txt"
+    floors.write_text("".join(f"{line.replace('>=', '==')}\n" for group in groups for line in group))
+    return floors
 
 
 def holds(path: Path, text: str) -> bool:

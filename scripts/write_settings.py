@@ -12,8 +12,8 @@ PAGE = Path(__file__).parent.parent / "docs/settings.md"
 INTRODUCTION = """# Settings
 
 `provider` is a built-in name, `file.py:Class` or `module:Class`. An unknown key is an error. Every key
-but `max_backlog_files`, `val_loss_stale_count` and those in `[train]` is part of the stream's fingerprint,
-where files and tokenizers count by their content.
+but `max_backlog_files`, `max_backlog_bytes`, `max_build_s`, `val_loss_stale_count` and those in `[train]`
+is part of the stream's fingerprint, where files and tokenizers count by their content.
 """
 
 

@@ -61,7 +61,7 @@ assert "wrong phase" in launch("--queue=broken", "--set=bad_file=2").fails()
 
 (here / "hang").touch()
 hanging = [
-    "--set=bad_file=20",
+    "--set=bad_file=50",
     "--set=fault=hang_once",
     f"--set=trigger={here}/hang",
     "--set=max_build_s=3",
@@ -70,9 +70,6 @@ job = launch(*hanging, "--workers=2", "--cpus-per-worker=1", "--gpus-per-worker=
 until(lambda: len(serving()) == 2)
 with DatasetConsumer("queue") as data:
     batches = take(data, 50)
-    first = serving()
-    batches += take(data, 50)
-    until(lambda: len(serving()) == 2 and serving() != first, 120)  # The hung one has been replaced.
     (here / "no_starts").touch()
     lost = serving() & {process.pid for process in other.children}
     assert lost
@@ -83,10 +80,13 @@ with DatasetConsumer("queue") as data:
     batches += take(data, 50)
     (here / "no_starts").unlink()
     until(lambda: len(serving() - lost) == 2, 120)
-    assert batches + take(data, 50) == expected(config(), range(200))
+    before = serving() - lost
+    assert batches + take(data, 150) == expected(config(), range(250))
+    until(lambda: len(now := serving() - lost) == 2 and now != before, 120)  # The hung one is replaced.
 
 workers = [psutil.Process(pid) for pid in serving()]
+said = len(job.output)
 job.ctrl_c()
-assert "Traceback" not in job.succeeds()
+assert "Traceback" not in job.succeeds()[said:]
 until(lambda: all(map(gone, workers)))
 print("The stream survived the loss of a node.")

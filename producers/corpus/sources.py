@@ -43,6 +43,7 @@ def _matches(pattern: Path, repeats: set[Path]) -> list[Path]:
         return [pattern]
     root = next(parent for parent in pattern.parents if parent.exists())
     parts, found = pattern.relative_to(root).parts, [root]
+    parts = tuple(part for n, part in enumerate(parts) if parts[n : n + 2] != ("**", "**"))
     takes_all = parts[-1] == "**" or parts[-2:] == ("**", "*")
     for part in parts[: -1 if parts[-1] == "**" else -2] if takes_all else parts:
         folders = [path for path in found if path.is_dir()]

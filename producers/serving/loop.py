@@ -191,7 +191,7 @@ class _Loop:
 
     def _endure(self, error: OSError) -> None:
         """Wait out a full disk or a queue that is being deleted."""
-        if error.errno in REFUSED or error.filename == self._queue.root:
+        if error.errno in REFUSED:
             raise self._queue.unusable(error) from None
         self._trouble_since = self._trouble_since or time.monotonic()
         full, lasting = error.errno in FULL, time.monotonic() - self._trouble_since > 3
@@ -200,12 +200,16 @@ class _Loop:
             cause = "the disk is full" if full else str(error)
             log.warning("Cannot write to %s: %s. Will go on when it can.", self._queue, cause)
         time.sleep(RETRY_S)
-        with suppress(OSError):
+        try:
             self._queue.prepare()
             if self._joined:
                 self._member.announce(State.FULL if full else State.SERVING)
             elif full and (files := [file for split in SPLITS for file in self._queue.files(split)]):
                 remove(self._queue.path(max(files)))  # An earlier producer's backlog may be in the way.
+        except OSError as again:
+            # Once is a queue that was being deleted. Twice is a root that cannot be made.
+            if error.filename == again.filename == self._queue.root and again.errno not in FULL:
+                raise self._queue.unusable(again) from None
 
     def _recover(self) -> None:
         if self._trouble_since is not None:

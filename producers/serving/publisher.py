@@ -63,9 +63,11 @@ class Publisher:
                 with self._pace:
                     self._publish(file, survey)
             except OSError as error:
+                self._report("", 0)
                 if error.errno not in FULL or self.space.overflowed(file, survey):
                     raise
                 break
+            self._report("", 0)  # Not after a crash, which the supervisor counts against this file.
             file = next(free, None) if survey.urgency[file] >= FAR and time.monotonic() < stale_at else None
         if not worked:
             self._firsts.clear()
@@ -99,7 +101,6 @@ class Publisher:
             os.rename(draft, queue.path(file))
             self._unwritten.clear()
         finally:
-            self._report("", 0)
             remove(draft)
             if contested:  # Both may have stepped back, so do not try again in step.
                 time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)

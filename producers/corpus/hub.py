@@ -92,7 +92,11 @@ def load_tokenizer(path: Path) -> Any:
         path /= "tokenizer.json"
     try:
         if path.is_dir():
-            tokenizer = transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+            # With no class or model type to go by, AutoTokenizer takes the plain one, but only since 5.0.
+            said = b"".join(file.read_bytes() for file in _files(path) if file.name.endswith("config.json"))
+            is_named = b'"tokenizer_class"' in said or b'"model_type"' in said
+            loader = transformers.AutoTokenizer if is_named else transformers.PreTrainedTokenizerFast
+            tokenizer = loader.from_pretrained(path, trust_remote_code=False)
             if not tokenizer.chat_template and (legacy := path / "chat_template.json").is_file():
                 tokenizer.chat_template = json.loads(legacy.read_bytes())["chat_template"]
         else:

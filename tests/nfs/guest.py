@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 os.environ |= {"NUMBA_CACHE_DIR": "/mnt/numba", "BATCHSPOOL_CACHE": "/mnt/cache", "OMP_NUM_THREADS": "1"}
+os.environ["TERM"] = "dumb"
 
 from support import config, expected, take
 

@@ -1,10 +1,12 @@
 """`make nfs`: run guest.py in a virtual machine that has Linux's own NFS server and client.
 
 The guest has no network card. It sees this machine's files read-only, so it needs no image of its own.
+It is emulated, which works anywhere. ACCEL=kvm is much faster on a machine that is not itself virtual.
 On Debian, as root: apt-get install qemu-system-x86 linux-image-amd64 nfs-kernel-server busybox-static cpio
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BOOT_MODULES = ["virtio_pci", "9pnet_virtio", "9p"]
+ESCAPES = re.compile(r"\x1b(c|\[[0-9;?]*[a-zA-Z])")
 PASSED = "All NFS checks passed."
 INIT = """#!/busybox sh
 for module in /modules/*; do /busybox insmod $module; done
@@ -21,6 +24,7 @@ for module in /modules/*; do /busybox insmod $module; done
 for place in proc:proc sysfs:sys devtmpfs:dev tmpfs:run tmpfs:mnt tmpfs:var/lib/nfs; do
     /busybox mount -t ${{place%:*}} none /host/${{place#*:}}
 done
+/busybox mkdir /host/dev/shm && /busybox mount -t tmpfs none /host/dev/shm
 /busybox chroot /host /usr/bin/env PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/mnt TMPDIR=/mnt {command}
 /busybox poweroff -f
 """
@@ -54,7 +58,7 @@ def main():
         sys.exit(__doc__.splitlines()[-1])
     with tempfile.TemporaryDirectory() as folder:
         initrd = make_initrd(Path(folder), kernel.name.removeprefix("vmlinuz-"))
-        machine = ["qemu-system-x86_64", "-accel", os.environ.get("ACCEL", "kvm"), "-accel", "tcg"]
+        machine = ["qemu-system-x86_64", "-accel", os.environ.get("ACCEL", "tcg")]
         machine += ["-cpu", "max", "-smp", "2", "-m", "4G", "-nic", "none", "-nographic", "-no-reboot"]
         machine += ["-kernel", kernel, "-initrd", initrd, "-append", "console=ttyS0 quiet panic=-1"]
         machine += [
@@ -66,8 +70,7 @@ def main():
             for raw in guest.stdout:
                 line = raw.decode(errors="replace").rstrip()
                 passed |= line == PASSED
-                if "\x1b" not in line:  # The firmware's greeting would reset the terminal.
-                    print(line, flush=True)
+                print(ESCAPES.sub("", line), flush=True)  # The firmware would reset the terminal.
     sys.exit(not passed)
 
 

@@ -50,7 +50,7 @@ test: env-test
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 test-lowest: env-lowest
-	.venv-lowest/bin/pytest -n 2 tests/test_formats.py tests/test_queue.py tests/test_damage.py $(ARGS)
+	.venv-lowest/bin/pytest -n 2 tests/formats tests/consumer/test_queue.py tests/faults/test_damage.py $(ARGS)
 
 # mypy needs the package under its own name, and the repository root may have any.
 lint: env-test
@@ -58,7 +58,7 @@ lint: env-test
 	$(BIN)/ruff format --check .
 	@mkdir -p .venv/typed && ln -sfn ../.. .venv/typed/batchspool
 	cd .venv/typed && ../bin/mypy --config-file ../../pyproject.toml -m batchspool.__main__ \
-	    $(addprefix -p batchspool.,cli common consumer packing producers tools trainer)
+	    $(addprefix -p batchspool.,cli common consumer packing producers trainer)
 
 bench: env-bench
 	$(BIN)/python -m benchmarks $(call option,CORPUS,--corpus=) $(ARGS)
@@ -67,7 +67,7 @@ chaos: env-test
 	$(BIN)/python tests/chaos.py $(ARGS)
 
 nfs: env-test
-	$(BIN)/python tests/nfs/run.py
+	$(BIN)/python tests/faults/nfs/run.py
 
 env-run env-test env-bench env-lowest: env-%:
 	@exec $(PYTHON) scripts/make_env.py $*

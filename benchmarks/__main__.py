@@ -9,7 +9,7 @@ import click
 
 from .harness import header
 
-SUITES = ["headline", "shapes", "doors", "rivals", "scale", "crowds", "corpora", "packing", "gpu"]
+SUITES = ["headline", "shapes", "adapters", "other_loaders", "scale", "crowds", "corpora", "packing", "gpu"]
 
 
 @click.command()

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 if __name__ == "__main__":
     rows = [
         row
-        for suite in ("headline", "shapes", "rivals")
+        for suite in ("headline", "shapes", "other_loaders")
         for row in json.loads(Path(f"out/bench/{suite}.json").read_text())
         if row["unit"] == "M tokens/s" and "alone" not in row["name"]
         if suite != "shapes" or "16 x 1" in row["name"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from batchspool.producers import CausalLM, FillInTheMiddle
-from batchspool.producers.corpus import hub
-from batchspool.producers.corpus.sources import list_files
+from batchspool.producers.sources import hub
+from batchspool.producers.sources.files import list_files
 
 from .harness import Row, isolated, scratch, timed
 

@@ -138,13 +138,13 @@ class Speed:
         )
 
 
-def speed(door, tokens, *arguments, seconds=1.0, steps=200):
-    """Measure `door(*arguments)`, a context manager that yields a function returning the next batch."""
-    return isolated(_speed, door, tokens, arguments, seconds, steps)
+def speed(loader, tokens, *arguments, seconds=1.0, steps=200):
+    """Measure `loader(*arguments)`, a context manager that yields a function returning the next batch."""
+    return isolated(_speed, loader, tokens, arguments, seconds, steps)
 
 
-def _speed(door, tokens, arguments, seconds, steps):
-    with door(*arguments) as next_batch:
+def _speed(loader, tokens, arguments, seconds, steps):
+    with loader(*arguments) as next_batch:
         next_batch()
         rate(next_batch, seconds / 2)  # Also uses up whatever was built ahead.
         batches_per_s = statistics.median(rate(next_batch, seconds) for _ in range(3))

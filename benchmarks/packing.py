@@ -10,8 +10,8 @@ import torch
 
 from batchspool.packing import WordPacking, pack_sequences
 from batchspool.producers import ByteWords, ChatSFT
-from batchspool.producers.corpus import hub
-from batchspool.producers.corpus.sources import list_files
+from batchspool.producers.sources import hub
+from batchspool.producers.sources.files import list_files
 from batchspool.trainer.tasks.words import ByteDecoder
 
 from .harness import Row, isolated, scratch, timed

@@ -55,5 +55,5 @@ def run(corpus):
             if name == "byte_words":  # Its rows count words, of 32 bytes each.
                 width //= 8
                 config = shaped(name, rows, width, *overrides, per_file=config.stream["batches_per_file"])
-            ours, peer = (speed(door, rows * width, config, **QUICK) for door in (queued, per_example))
+            ours, peer = (speed(loader, rows * width, config, **QUICK) for loader in (queued, per_example))
             yield ours.against(peer, f"`{name}`, {rows} x {width}", target)

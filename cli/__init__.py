@@ -8,7 +8,7 @@ import click
 
 from ..common.errors import BatchspoolError
 from ..common.signals import Stopped, die_on_signals
-from . import producing, seeing, training
+from . import clean, configs, inspect, produce, status, train
 
 
 class _Commands(click.Group):
@@ -35,14 +35,14 @@ class _Log(logging.Handler):
 @click.group(
     cls=_Commands,
     commands=[
-        producing.produce,
-        training.train,
-        training.run,
-        training.sample,
-        seeing.status,
-        seeing.inspect,
-        seeing.clean,
-        seeing.configs,
+        produce.produce,
+        train.train,
+        train.run,
+        train.sample,
+        status.status,
+        inspect.inspect,
+        clean.clean,
+        configs.configs,
     ],
 )
 @click.version_option(package_name="batchspool")

@@ -1,8 +1,11 @@
-"""Options that several commands share."""
+"""Options that several commands share, and what they do with them."""
 
+import logging
 from collections.abc import Callable
 
 import click
+
+from ..common.config import Config, load_config
 
 queue = click.option(
     "--queue", default="queue", show_default=True, metavar="DIR", help="The queue directory."
@@ -29,3 +32,16 @@ def workers(least: int, more_help: str = "") -> Callable[[Callable[..., None]], 
         metavar="N",
         help=f"Run N producer processes, and replace any that die or hang.{more_help}  [default: 1]",
     )
+
+
+def checked_config(source: str, overrides: tuple[str, ...]) -> Config:
+    from ..trainer.settings import check_settings
+
+    config = load_config(source, overrides)
+    check_settings(config.train)
+    return config
+
+
+def set_verbose(verbose: bool) -> None:
+    if verbose:
+        logging.getLogger("batchspool").setLevel(logging.DEBUG)

@@ -8,8 +8,8 @@ from ..common.errors import (
     QueueTimeoutError,
     StreamMismatchError,
 )
-from ..common.stream import Stream
-from ..common.text import TextCodec
+from ..common.format.stream import Stream
+from ..common.format.text import TextCodec
 from .dataset import DatasetConsumer
 from .device import Batch
 from .packed_models import call_model, model_inputs

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from pydantic_core import from_json, to_json
 from torch.utils.data import get_worker_info
 
-from ..common.cursors import ENDLESS
 from ..common.errors import ConfigError, ControlsError, QueueError
-from ..common.layout import SPLITS, QueueDir, check_split
-from ..common.memory import reuse_large_buffers
-from ..common.stream import Stream
+from ..common.format.files import reuse_large_buffers
+from ..common.format.stream import Stream
+from ..common.protocol.cursors import ENDLESS
+from ..common.protocol.directory import SPLITS, QueueDir, check_split
 from .device import Batch, Device
-from .feed import Feed
-from .link import Link
+from .prefetch import Feed
+from .session import Link
 from .state import STATE_VERSION, check_controls, check_index, parse_state
 
 ENDLESS_EPOCH = 2**53

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.errors import ConfigError
-from ..common.schema import INTEGERS, Field
+from ..common.format.schema import INTEGERS, Field
 
 Batch = dict[str, torch.Tensor]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from pydantic import NonNegativeInt, field_validator
 
-from ..common.cursors import ENDLESS
+from ..common.config import Settings, validate
 from ..common.errors import ConfigError
-from ..common.layout import check_split
-from ..common.meta import changed_batches
-from ..common.settings import Settings, validate
-from ..common.stream import differences
+from ..common.format.meta import changed_batches
+from ..common.format.stream import differences
+from ..common.protocol.cursors import ENDLESS
+from ..common.protocol.directory import check_split
 
 STATE_VERSION = 2
 MAX_CONTROLS_BYTES = 65_536

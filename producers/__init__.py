@@ -3,18 +3,18 @@
 from ..common.config import load_config
 from ..common.errors import BatchspoolError, ConfigError, CorpusError, ProviderError
 from .base import DataProviderBase, FileRequest
-from .byte_words import ByteWords
-from .causal_lm import CausalLM
-from .char_diffusion import CharDiffusion
-from .chat import ChatSFT
-from .corpus import CorpusProvider
-from .fim import FillInTheMiddle
-from .identity import NOT_CONTENT
-from .loading import load_provider, stream_of
-from .mixture import Mixture
-from .selectors import Selection, Selector
+from .builtin.byte_words import ByteWords
+from .builtin.causal_lm import CausalLM
+from .builtin.char_diffusion import CharDiffusion
+from .builtin.chat_sft import ChatSFT
+from .builtin.fim import FillInTheMiddle
+from .builtin.mixture import Mixture
+from .fingerprint import NOT_CONTENT
+from .registry import load_provider, stream_of
 from .serving.loop import produce
-from .windows import Windows
+from .sources.corpus import CorpusProvider
+from .steps.selection import Selection, Selector
+from .steps.windows import Windows
 
 __all__ = [
     "NOT_CONTENT",

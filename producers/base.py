@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from pydantic import ByteSize, Field, ValidationInfo, field_validator
 
-from ..common import schema as schemas
+from ..common.config import Settings, folder_of, locate_all, validate
 from ..common.errors import ConfigError, CorpusError, ProviderError
-from ..common.files import MAX_FILE_BYTES
-from ..common.layout import check_split
-from ..common.settings import Settings, folder_of, locate_all, validate
-from ..common.stream import Stream, differences
+from ..common.format import schema as schemas
+from ..common.format.files import MAX_FILE_BYTES
+from ..common.format.stream import Stream, differences
+from ..common.protocol.directory import check_split
 from .columns import Columns, Value, as_values, check_file_size, infer_schema
-from .identity import NOT_CONTENT, code_hash, content_of, name_of
+from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
 
 

@@ -10,9 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from ..common.errors import ProviderError
-from ..common.files import MAX_FILE_BYTES
+from ..common.format.files import MAX_FILE_BYTES
+from ..common.format.schema import INTEGERS, SIGNED, Field, narrowest
 from ..common.kernels import Ints, kernel
-from ..common.schema import INTEGERS, SIGNED, Field, narrowest
 
 Value = NDArray[Any] | torch.Tensor
 _INT64 = np.dtype(np.int64)

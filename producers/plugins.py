@@ -11,9 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
+from ..common.config import locate, suggest
 from ..common.errors import ConfigError
-from ..common.settings import locate, suggest
-from ..common.stream import digest
+from ..common.format.stream import digest
 
 T = TypeVar("T")
 PACKAGE = Path(__file__).resolve().parent.parent

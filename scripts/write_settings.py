@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from batchspool.producers import DataProviderBase, Selector, selectors
-from batchspool.producers.corpus import CorpusSettings
-from batchspool.producers.loading import BUILT_IN
-from batchspool.tools.starters import settings_of
+from batchspool.cli.configs import settings_of
+from batchspool.producers import DataProviderBase, Selector
+from batchspool.producers.registry import BUILT_IN
+from batchspool.producers.sources.settings import CorpusSettings
+from batchspool.producers.steps import selection
 from batchspool.trainer.settings import PRESETS, TrainSettings
 
 PAGE = Path(__file__).parent.parent / "docs/settings.md"
@@ -35,7 +36,7 @@ def page():
         parent = CorpusSettings if reads_text else DataProviderBase.Config
         text += section(f"`{name}`", provider.Config, parent, "Besides those for text:" * reads_text)
     text += section("Every stage", Selector)
-    for name, selector in selectors.BUILT_IN.items():
+    for name, selector in selection.BUILT_IN.items():
         if selector.model_fields.keys() - Selector.model_fields.keys():
             text += section(f'A stage with `type = "{name}"`', selector, Selector)
     text += section("`[train]`", TrainSettings, note=TrainSettings.__doc__)

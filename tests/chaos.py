@@ -28,7 +28,7 @@ from support import PROCESSES, Producer, can, config, gone, until
 
 from batchspool.consumer import DatasetConsumer
 from batchspool.producers import load_provider
-from batchspool.producers.serving.workers import supervise
+from batchspool.producers.serving.supervisor import supervise
 
 WINDOW, PER_FILE, ROWS, MOST_RANKS = 6, 10, 4, 3
 STREAM = config(

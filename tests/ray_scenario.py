@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 from support import TESTS, Command, config, expected, gone, take, until
 
-from batchspool.common.layout import QueueDir
-from batchspool.common.members import Roster
+from batchspool.common.protocol.directory import QueueDir
+from batchspool.common.protocol.members import Roster
 from batchspool.consumer import DatasetConsumer
 
 assert [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] == ["lo"]

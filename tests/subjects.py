@@ -11,10 +11,10 @@ import time
 import torch.utils.serialization  # noqa: F401  (Now, since it may be closed to another user later.)
 from support import expected, take
 
-from batchspool.common import files
+from batchspool.common.format import files
 from batchspool.consumer import DatasetConsumer
 from batchspool.producers import load_provider, produce
-from batchspool.producers.serving import doorbell
+from batchspool.producers.serving import scheduling
 
 
 def die_at_write(count):
@@ -32,11 +32,11 @@ def die_at_write(count):
 
         return call
 
-    def arm(self, original=doorbell.Doorbell.busy):  # Once it has published its first file.
-        doorbell.Doorbell.busy = original
+    def arm(self, original=scheduling.Doorbell.busy):  # Once it has published its first file.
+        scheduling.Doorbell.busy = original
         files._Sink.write, os.rename = fatal(files._Sink.write), fatal(os.rename)
 
-    doorbell.Doorbell.busy = arm
+    scheduling.Doorbell.busy = arm
 
 
 def stop_midway(queue, results):

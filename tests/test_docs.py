@@ -9,7 +9,7 @@ from support import ROOT, file_of
 
 from batchspool.cli import commands
 from batchspool.producers import load_config
-from batchspool.producers.loading import resolve
+from batchspool.producers.registry import resolve
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -10,15 +10,13 @@ from importlib.util import resolve_name
 import pytest
 from support import ROOT, TINY_MODEL, TINY_STREAM
 
-BELOW_TOOLS = {"common", "packing", "producers", "consumer", "trainer"}
 MAY_IMPORT = {
     "common": set(),
     "packing": {"common"},
     "producers": {"common", "packing"},
     "consumer": {"common"},
     "trainer": {"common", "packing", "consumer"},
-    "tools": BELOW_TOOLS,
-    "cli": BELOW_TOOLS | {"tools"},
+    "cli": {"common", "packing", "producers", "consumer", "trainer"},
 }
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 

@@ -7,9 +7,9 @@ from unittest import mock
 import trl
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from batchspool.producers.chat.conversations import parse_record
-from batchspool.producers.chat.template import ChatTemplate
-from batchspool.producers.chat.tracing import TODAY
+from batchspool.producers.sources.chat.conversations import parse_record
+from batchspool.producers.sources.chat.template import ChatTemplate
+from batchspool.producers.sources.chat.tracing import TODAY
 
 FOLDER = Path(trl.__file__).parent / "chat_templates"
 PAIRS = sorted(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..common.errors import ConfigError
-from ..common.locks import lock
+from ..common.filesystem import lock
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import ConfigError
-from ..common.layout import QueueDir
-from ..common.members import Roster
-from ..common.stream import differences
+from ..common.format.stream import differences
+from ..common.protocol.directory import QueueDir
+from ..common.protocol.members import Roster
 
 
 def inherit(

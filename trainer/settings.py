@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..common.settings import Settings, validate
+from ..common.config import Settings, validate
 
 # `small` is tuned on Tiny Shakespeare to make the most of about five minutes on two CPU cores.
 PRESETS: dict[str, dict[str, Any]] = {

@@ -4,14 +4,14 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ...common.cursors import list_cursors
 from ...common.errors import StreamMismatchError
-from ...common.failures import clear_notes
-from ...common.layout import CURSORS, SPLITS, QueueDir, remove
-from ...common.members import Member, Peer, Roster, State, present
-from ...common.meta import card_of, changed_batches, read_meta, same_edition, write_meta
-from ...common.stream import differences
-from ...common.waiting import Backoff
+from ...common.filesystem import remove
+from ...common.format.meta import card_of, changed_batches, read_meta, same_edition, write_meta
+from ...common.format.stream import differences
+from ...common.protocol.cursors import list_cursors
+from ...common.protocol.directory import CURSORS, SPLITS, Backoff, QueueDir
+from ...common.protocol.failures import clear_notes
+from ...common.protocol.members import Member, Peer, Roster, State, present
 
 
 def join(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> None:

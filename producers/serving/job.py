@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...common.errors import StreamMismatchError
-from ...common.meta import card_of, changed_batches
-from ...common.stream import differences
-from ..corpus.snapshot import Snapshot, begin_snapshot
+from ...common.format.meta import card_of, changed_batches
+from ...common.format.stream import differences
+from ..sources.contents import Snapshot, begin_snapshot
 
 
 class Job(NamedTuple):

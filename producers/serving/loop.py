@@ -12,19 +12,18 @@ from pydantic_core import to_jsonable_python
 
 from ...common.config import Config
 from ...common.errors import ConfigError, ProviderError, StreamMismatchError
-from ...common.failures import DISK, leave_note, list_notes
-from ...common.layout import FAILURES, FULL, REFUSED, SPLITS, QueueDir, remove
-from ...common.members import Member, Roster, State
-from ...common.memory import reuse_large_buffers
-from ...common.meta import META, read_meta, same_edition, write_meta
+from ...common.filesystem import remove
+from ...common.format.files import reuse_large_buffers
+from ...common.format.meta import META, read_meta, same_edition, write_meta
+from ...common.protocol.directory import FAILURES, FULL, REFUSED, SPLITS, QueueDir
+from ...common.protocol.failures import DISK, leave_note, list_notes
+from ...common.protocol.members import Member, Roster, State
 from ..base import DataProviderBase
-from ..loading import load_provider
+from ..registry import load_provider
 from .admission import conflict, join
-from .demand import FAR, Demand, Survey
-from .doorbell import Doorbell
-from .publisher import Publisher, Report
-from .space import DiskTooSmallError
-from .trial import Trial, try_out
+from .preflight import Trial, try_out
+from .publishing import DiskTooSmallError, Publisher, Report
+from .scheduling import FAR, Demand, Doorbell, Survey
 
 log = logging.getLogger("batchspool")
 

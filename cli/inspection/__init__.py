@@ -1,0 +1,1 @@
+"""What `batchspool inspect` shows."""

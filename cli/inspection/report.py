@@ -1,0 +1,149 @@
+"""Describe one batch and the file around it, from a queue file or from a config with no queue."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...common.config import Config
+from ...common.errors import ConfigError, DamagedFileError
+from ...common.format.files import FileFormat
+from ...common.format.meta import read_meta
+from ...common.format.stream import tag_of
+from ...common.format.text import TextCodec
+from ...common.protocol.directory import FileId, QueueDir
+from ...producers.registry import build, load_provider
+from .marks import Arrays, Kind, mark
+
+MAX_TOKENS = 1 << 23
+"""Statistics cover the file up to this many slots."""
+PICTURE_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rows of one stage or source."""
+
+    name: str
+    rows: int
+    statistics: dict[str, str]
+    kinds: NDArray[np.int8]
+    """Of its first rows."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    title: str
+    facts: dict[str, str]
+    rows: dict[str, list[tuple[Kind, str]]]
+    """By caption."""
+    groups: list[Group]
+
+
+def inspect_config(
+    config: Config, split: str, index: int, controls: Mapping[str, Any], shown_rows: int
+) -> Inspection:
+    provider = load_provider(config)
+    file_idx = index // provider.config.batches_per_file
+    tensors = build(provider, split, file_idx, controls)
+    metadata = {
+        "fingerprint": provider.loaded_stream().fingerprint,
+        "controls": dict(controls),
+        "split": split,
+        "file_idx": file_idx,
+        "num_batches": provider.config.batches_per_file,
+        "batch_size": provider.config.batch_size,
+    }
+    meta = provider.own_meta | {"batch_schema": [field.describe() for field in provider.fields]}
+    return _inspect(config.name, tensors, metadata, meta, index, shown_rows)
+
+
+def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
+    """Text and checksums need the `meta.pkl` of the queue that the file is in."""
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        tensors, metadata = dict(loaded["tensors"]), dict(loaded["metadata"])
+        del metadata["checksums"]
+        file = FileId(
+            metadata["split"], metadata["file_idx"], tag_of(metadata["fingerprint"], metadata["controls"])
+        )
+    except Exception as error:  # A damaged file can raise nearly anything.
+        cause = str(error).partition("\n")[0][:200]
+        raise ConfigError(f"cannot read {path} as a queue file: {cause}") from None
+    meta = read_meta(QueueDir(path.absolute().parent.parent))
+    if meta is None or meta["fingerprint"] != metadata["fingerprint"]:
+        meta, metadata["checksums"] = {}, "not checked, and no text: its queue's meta.pkl is not above it"
+    else:
+        try:
+            FileFormat.of(meta).read(str(path), file, range(metadata["num_batches"]))
+            metadata["checksums"] = "sound"
+        except (DamagedFileError, OSError) as error:
+            metadata["checksums"] = f"FAILED: {error}"
+    first, count = file.file_idx * metadata["num_batches"], metadata["num_batches"]
+    if index is not None and not first <= index < first + count:
+        raise ConfigError(f"{path} holds batches {first:,} to {first + count - 1:,}, not {index:,}")
+    return _inspect(path.name, tensors, metadata, meta, first if index is None else index, shown_rows)
+
+
+def _inspect(
+    name: str,
+    tensors: Mapping[str, torch.Tensor],
+    metadata: Mapping[str, Any],
+    meta: Mapping[str, Any],
+    index: int,
+    shown_rows: int,
+) -> Inspection:
+    size, codec = metadata["batch_size"], TextCodec(meta)
+    facts = {key: str(value) for key, value in metadata.items()}
+    facts |= {key: str(meta[key]) for key in ("training_type", "vocab_size", "preparation") if key in meta}
+    delivered = {field["name"]: field["dtype"] for field in meta.get("batch_schema", [])}
+    for key, tensor in tensors.items():
+        stored = str(tensor.dtype).removeprefix("torch.")
+        facts[f"field {key}"] = (
+            f"{(size, *tensor.shape[1:])} {delivered.get(key, stored)}, stored as {stored}"
+        )
+    arrays = {key: (t.float() if t.is_floating_point() else t).numpy() for key, t in tensors.items()}
+    first = index % metadata["num_batches"] * size
+    batch = {key: array[first : first + min(size, shown_rows)] for key, array in arrays.items()}
+    marks, rows = mark(batch, meta), {}
+    for row in range(min(size, shown_rows)):
+        scalars = [f"{key} {_label(key, a[row], meta)}" for key, a in batch.items() if a.ndim == 1]
+        values = (
+            f"{key} = {np.array2string(a[row], threshold=64)}" for key, a in batch.items() if a.ndim > 1
+        )
+        pieces = marks.pieces(row, codec) if marks else [(Kind.CONTEXT, "\n".join(values))]
+        rows[", ".join([f"row {row}", *scalars])] = list(pieces)
+    limit = max(1, MAX_TOKENS // max(array[0].size for array in arrays.values()))
+    groups = _groups({key: array[:limit] for key, array in arrays.items()}, metadata["split"], meta)
+    return Inspection(f"{name}: {metadata['split']} batch {index:,}", facts, rows, groups)
+
+
+def _label(field: str, value: Any, meta: Mapping[str, Any]) -> str:
+    return str(meta["sources"][value] if field == "source" and "sources" in meta else value)
+
+
+def _groups(arrays: Arrays, split: str, meta: Mapping[str, Any]) -> list[Group]:
+    if (marks := mark(arrays, meta)) is None:
+        return []
+    stages = meta.get("unmasking_stages" if split == "train" else "validation_stages")
+    chosen = {}
+    for field in ("stage", "source", "causal"):
+        for value in np.unique(arrays[field]) if field in arrays and arrays[field].ndim == 1 else []:
+            name = f"{field} {_label(field, value, meta)}"
+            if field == "stage" and stages:
+                own = (v for key, v in stages[value].items() if key != "val_loss_stale_count")
+                name += ": " + " ".join(json.dumps(v).strip('"') for v in own)
+            chosen[name] = np.flatnonzero(arrays[field] == value)
+    groups = []
+    for name, rows in (chosen or {"all": np.arange(len(marks.kinds))}).items():
+        figures = marks.statistics(rows)
+        shown = {
+            key: f"{value:.2f}" if key == "mean run" else f"{value:.1%}" for key, value in figures.items()
+        }
+        groups.append(Group(name, len(rows), shown, marks.kinds[rows[:PICTURE_ROWS]]))
+    return groups

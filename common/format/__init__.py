@@ -1,0 +1,1 @@
+"""What is stored: queue files, `meta.pkl`, the batch schema, and their older versions."""

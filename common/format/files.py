@@ -1,0 +1,195 @@
+"""The queue file: `torch.save({"tensors": ..., "metadata": ...})`, with a checksum per batch and field.
+
+`torch.save` writes a zip archive with one uncompressed record a tensor. The reader takes its batches
+straight from those records, so it unpickles nothing, reads only its own share, and maps nothing that
+another host could delete under it. A checksum is seeded with the file's address and the field's
+description, so a sound file under the wrong name fails like a damaged one.
+"""
+
+import errno
+import math
+import os
+import struct
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any, cast
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+
+from ..errors import DamagedFileError
+from ..protocol.directory import FileId
+from .schema import INTEGERS, SIGNED, Field, parse_schema
+from .stream import FORMAT_VERSION
+
+MAX_FILE_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    """What all files of one stream have in common."""
+
+    fingerprint: str
+    fields: Sequence[Field]
+    batch_size: int
+    num_batches: int
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any]) -> "FileFormat":
+        fields = parse_schema(meta["batch_schema"])
+        return cls(meta["fingerprint"], fields, meta["batch_size"], meta["batches_per_file"])
+
+    def write(
+        self,
+        target: IO[bytes],
+        file: FileId,
+        tensors: Mapping[str, torch.Tensor],
+        controls: Mapping[str, Any],
+    ) -> None:
+        """Write contiguous CPU tensors, each the whole of its storage, already in their stored types."""
+        ordered = {field.name: tensors[field.name] for field in self.fields}
+        batches = range(self.num_batches)
+        checksums = [
+            _checksums(file, field, batches, _bytes_by_batch(tensor, self.num_batches))
+            for field, tensor in zip(self.fields, ordered.values(), strict=True)
+        ]
+        metadata = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self.fingerprint,
+            "controls": dict(controls),
+            "split": file.split,
+            "file_idx": file.file_idx,
+            "num_batches": self.num_batches,
+            "batch_size": self.batch_size,
+            "checksums": torch.from_numpy(np.array(checksums, np.uint64).view(np.int64)),
+        }
+        _save({"tensors": ordered, "metadata": metadata}, target)
+
+    def read(self, path: str, file: FileId, batches: range) -> list[torch.Tensor]:
+        """Return, for each field, the verified `batches` of a file as (batches, batch_size, ...).
+
+        Raises `DamagedFileError` if the file does not hold them, and `OSError` if it cannot be opened.
+        """
+        with open(path, "rb", buffering=0) as source:
+            try:
+                return list(self._read(source, file, batches))
+            except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
+                raise DamagedFileError(str(error)) from error
+            except (OSError, OverflowError) as error:
+                if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.EIO):
+                    raise
+                raise DamagedFileError(f"it cannot be read through: {error}") from error
+
+    def _read(self, source: IO[bytes], file: FileId, batches: range) -> Iterator[torch.Tensor]:
+        descriptor = source.fileno()
+        *records, (table_offset, _) = _records(source, len(self.fields) + 1)
+        table = np.empty((len(self.fields), self.num_batches), np.uint64)
+        _fill(descriptor, table, table_offset)
+        for field, (offset, size), expected in zip(self.fields, records, table, strict=True):
+            shape = (len(batches), self.batch_size, *field.shape)
+            tensor = torch.empty(shape, dtype=self._stored_dtype(field, size), device="cpu")
+            rows = _bytes_by_batch(tensor, len(batches))
+            if batches.step == 1:
+                _fill(descriptor, rows, offset + batches.start * rows.shape[1])
+            else:
+                for batch, row in zip(batches, rows, strict=True):
+                    _fill(descriptor, row, offset + batch * len(row))
+            wanted = expected[batches.start : batches.stop : batches.step].tolist()
+            if _checksums(file, field, batches, rows) != wanted:
+                raise DamagedFileError(f"field {field.name!r} fails its checksum")
+            yield tensor
+
+    def _stored_dtype(self, field: Field, size: int) -> torch.dtype:
+        width, rest = divmod(size, self.num_batches * self.batch_size * math.prod(field.shape))
+        if not rest and width == field.dtype.itemsize:
+            return field.dtype
+        if not rest and field.dtype in INTEGERS and width in SIGNED:
+            return SIGNED[width]
+        raise DamagedFileError(f"field {field.name!r} has the wrong size, {size} bytes")
+
+
+def _bytes_by_batch(tensor: torch.Tensor, batches: int) -> NDArray[np.uint8]:
+    return tensor.view(-1).view(torch.uint8).numpy().reshape(batches, -1)
+
+
+def _checksums(file: FileId, field: Field, batches: range, rows: NDArray[np.uint8]) -> list[int]:
+    subject = f"{file} {field.name} {field.dtype} {field.shape}"
+    seed = xxhash.xxh3_64_intdigest(subject.encode())
+    data, size = rows.data.cast("B"), rows.shape[1]
+    return [
+        xxhash.xxh3_64_intdigest(data[start : start + size], seed ^ batch)
+        for batch, start in zip(batches, range(0, rows.size, size), strict=True)
+    ]
+
+
+def _records(source: IO[bytes], count: int) -> list[tuple[int, int]]:
+    """Return the offset and size of the first `count` tensors, in the order they were saved."""
+    with zipfile.ZipFile(source) as archive:
+        entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
+    records = []
+    for number in range(count):
+        entry = entries.get(f"data/{number}")
+        if entry is None:
+            raise DamagedFileError(f"it has no tensor number {number}")
+        # A zip record follows a 30-byte header that ends with the lengths of two more parts.
+        lengths = struct.unpack("<26xHH", os.pread(source.fileno(), 30, entry.header_offset))
+        records.append((entry.header_offset + 30 + sum(lengths), entry.file_size))
+    return records
+
+
+def _fill(descriptor: int, array: NDArray[Any], offset: int) -> None:
+    rest = array.data.cast("B")
+    while rest:
+        count = os.preadv(descriptor, [rest], offset)
+        if not count:
+            raise DamagedFileError("it is cut short")
+        rest, offset = rest[count:], offset + count
+
+
+class _Sink:
+    """Keeps a write error from torch's C++ writer, which would turn "disk full" into "unexpected pos"."""
+
+    def __init__(self, target: IO[bytes]) -> None:
+        self.target = target
+        self.error: BaseException | None = None
+
+    def write(self, data: memoryview) -> None:
+        try:
+            if self.error is None:
+                self.target.write(data)
+        except BaseException as error:
+            self.error = error
+
+    def flush(self) -> None:
+        pass
+
+
+def _save(payload: dict[str, Any], target: IO[bytes]) -> None:
+    sink = _Sink(target)
+    # Zip CRCs would double the time, and torch.load ignores them.
+    crc = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(payload, cast(IO[bytes], sink))
+    except RuntimeError as error:
+        # A signal is raised on entering the sink, before it can catch anything.
+        if isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None
+        raise
+    finally:
+        torch.serialization.set_crc32_options(crc)
+    if sink.error is not None:
+        raise sink.error
+    target.flush()
+
+
+def reuse_large_buffers() -> None:
+    """Make glibc keep freed blocks of up to 30 MB instead of faulting in new pages for every file.
+
+    It raises its threshold for that to the size of the largest block freed so far (see mallopt(3)).
+    The block here is never touched, so it costs no memory; other allocators ignore it.
+    """
+    np.empty(30 << 20, np.uint8)

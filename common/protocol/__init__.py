@@ -1,0 +1,1 @@
+"""How processes share a queue: its directory, cursors, membership and failure notes."""

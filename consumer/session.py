@@ -1,0 +1,191 @@
+"""A consumer's membership of a queue: which stream it is bound to, and the entries it shows."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ..common.errors import StreamMismatchError
+from ..common.filesystem import remove
+from ..common.format import records
+from ..common.format.meta import card_of, read_meta, same_edition
+from ..common.format.stream import Stream, differences, tag_of
+from ..common.protocol.cursors import Cursor, list_cursors, window
+from ..common.protocol.directory import CURSORS, REFUSED, Backoff, FileId, QueueDir
+from ..common.protocol.entries import Entry
+from ..common.protocol.failures import clear_notes
+from ..common.protocol.members import FEW, Member, Roster, State, largest, present
+from .state import SavedState
+from .waiting import Patience
+
+
+class Link:
+    def __init__(
+        self,
+        queue: QueueDir,
+        timeout_s: float | None,
+        expect: Mapping[str, Any],
+        stream: Stream | None,
+        world_size: int,
+    ) -> None:
+        self.queue, self._everyone = queue, Roster(queue)
+        self.roster = Roster(queue, trainers=False, just_one=True)
+        self._in_crowd = world_size > FEW
+        self.longest_pause_s = 0.25 if self._in_crowd else 0.05
+        """Between looks while the trainer is blocked. The ranks of a large job share one file server."""
+        self.meta: dict[str, Any] | None = None
+        self.counts: Counter[str] = Counter()
+        self._timeout_s, self._expect = timeout_s, expect
+        self._named = stream
+        self._saved: SavedState | None = None
+        self._serials = itertools.count()
+        try:
+            queue.prepare()
+        except OSError as error:
+            if error.errno in REFUSED or isinstance(error, FileExistsError):
+                raise queue.unusable(error) from None
+        self._member = Member(queue, State.WAITING)
+        self.pace = self._member.pace
+        try:
+            with self._writing():
+                self._member.announce(State.WAITING)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        for entry in list(self._member.entries):
+            entry.close(keep=True)  # A window stays where its last cursor left it.
+        self._member.close()
+
+    def insist_on(self, saved: SavedState | None) -> None:
+        """Accept only the stream of a restored state. Raises now if the queue is known to differ."""
+        if saved is not None:
+            for served in self._producers() if self.meta is None else [self.meta]:
+                self._refuse_other(served, saved)
+        self._saved = saved
+
+    def bind(self) -> dict[str, Any]:
+        """Return the stream's description, waiting until one can be trusted."""
+        if self.meta is None:
+            backoff, is_due = Backoff(shortest_s=0.005, longest_s=self.longest_pause_s), True
+            with self.waiting(None) as patience:
+                while (meta := self._trusted_meta(even_unserved=is_due)) is None:
+                    is_due = patience.check()
+                    time.sleep(backoff.next_s())
+            self._check_expectations(meta)
+            with self._writing():
+                self._member.announce(State.BOUND, card_of(meta))
+            self.meta = meta
+        return self.meta
+
+    @contextmanager
+    def waiting(self, file: FileId | None) -> Iterator[Patience]:
+        """Wait for a file or for `meta.pkl`. The producers hear of it if that lasts."""
+        entry = Entry(self.queue, CURSORS, f"{self._member.id}.waits", b"")
+
+        def remind(file: FileId | None) -> None:
+            self._member.restore()
+            with self._writing():
+                entry.show(".".join(map(str, [next(self._serials), *(file or ())])))
+
+        try:
+            yield Patience(self.queue, self.roster, self.meta, file, self._timeout_s, remind)
+        finally:
+            entry.close()
+
+    def _producers(self) -> list[Mapping[str, Any]]:
+        peers = self.roster.look(max_age_s=0).values()
+        return [peer.card for peer in peers if peer.serving and peer.alive and peer.card]
+
+    def _trusted_meta(self, *, even_unserved: bool) -> dict[str, Any] | None:
+        producers, named, saved = self._producers(), self._named, self._saved
+        for producer in producers:
+            self._refuse_other(producer, saved)
+        meta = read_meta(self.queue) if producers or (even_unserved and (named or saved)) else None
+        if meta is None:
+            return None
+        if producers:
+            return meta if any(same_edition(meta, producer) for producer in producers) else None
+        if named and (named.fingerprint != meta["fingerprint"] or named.code not in (None, meta["code"])):
+            return None
+        return None if saved and saved.objection(meta) else meta
+
+    def _refuse_other(self, served: Mapping[str, Any], saved: SavedState | None) -> None:
+        named = self._named
+        if named and (found := differences(named.settings, served["stream"], "this config", "the queue")):
+            raise StreamMismatchError(
+                f"{self.queue} serves another stream: {found}. Give both sides the same settings, or use "
+                "another queue directory."
+            )
+        if saved and (objection := saved.objection(served)):
+            raise StreamMismatchError(
+                f"{self.queue} serves another stream: {objection} or, to go on regardless at the saved "
+                "position, call load_state_dict(state, strict=False) "
+                "(the reference trainer: --set train.allow_new_stream=true)."
+            )
+
+    def _check_expectations(self, meta: Mapping[str, Any]) -> None:
+        offered = {**meta["stream"], **meta}
+        for key, value in self._expect.items():
+            if key not in offered or offered[key] != value:
+                found = f"has {offered[key]!r}" if key in offered else "has no such key"
+                raise StreamMismatchError(
+                    f"the trainer expects {key} = {value!r}, but the stream in {self.queue} {found}. "
+                    "Change the producer's config or `expect`."
+                )
+
+    def open_cursor(self, split: str, batches: range, controls: Mapping[str, Any]) -> tuple[Cursor, Entry]:
+        """Ask the producers for `batches` of a split."""
+        tag = tag_of(self.bind()["fingerprint"], controls)
+        if controls:  # Asking again deserves another try: what they name may be there by now.
+            with self._writing():
+                clear_notes(self.queue, tag=tag)
+        serial = next(self._serials)
+        cursor = Cursor(self._member.id, serial, split, batches.start, batches.step, batches.stop, tag)
+        content = records.encode(dict(controls)) if controls else b""
+        entry = Entry(self.queue, CURSORS, cursor.key, content)
+        self.move_cursor(cursor, entry)
+        self._member.entries.add(entry)
+        return cursor, entry
+
+    def move_cursor(self, cursor: Cursor, entry: Entry) -> None:
+        with self._writing():
+            entry.show(cursor.state)
+
+    def close_cursor(self, entry: Entry) -> None:
+        self._member.entries.discard(entry)
+        entry.close()
+
+    def release(self, files: list[FileId]) -> None:
+        """Delete files that this consumer has passed, unless a live cursor still wants them.
+
+        The ranks of a large job leave that to the producers, since each would have to list all cursors.
+        """
+        if self._in_crowd:
+            return
+        meta, cursors = self.bind(), list_cursors(self.queue)
+        for file in files:
+            end = (file.file_idx + 1) * meta["batches_per_file"]
+            behind = [
+                cursor for cursor in cursors if cursor.split == file.split and cursor.next_batch < end
+            ]
+            if not behind or not self._wanted(file, behind, meta):
+                remove(self.queue.path(file))
+
+    def _wanted(self, file: FileId, cursors: list[Cursor], meta: Mapping[str, Any]) -> bool:
+        peers = self._everyone.look()
+        count = largest(peers, meta, "max_backlog_files")
+        live = (cursor for cursor in cursors if cursor.tag == file.tag and present(peers, cursor.owner))
+        return any(file.file_idx in window(cursor, meta["batches_per_file"], count) for cursor in live)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Leave passing trouble, such as a full disk, to the heartbeat, which writes entries again."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno in REFUSED:
+                raise self.queue.unusable(error) from None

@@ -1,0 +1,129 @@
+"""No silent waits: say what is awaited and why, and give up when it cannot come."""
+
+import logging
+import time
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+from ..common.errors import ControlsError, QueueError, QueueTimeoutError, StreamMismatchError
+from ..common.format.meta import changed_batches
+from ..common.format.stream import differences, tag_of
+from ..common.protocol.directory import FileId, QueueDir
+from ..common.protocol.failures import DISK, list_notes, read_note
+from ..common.protocol.members import LEASE_S, Peer, Roster, State
+
+log = logging.getLogger("batchspool")
+
+QUIET_S = 3.0
+REPEAT_S = 60.0
+
+
+class Patience:
+    """One wait, for `file` or, without one, for the stream's description.
+
+    `remind` tells the producers of it.
+    """
+
+    def __init__(
+        self,
+        queue: QueueDir,
+        roster: Roster,
+        meta: Mapping[str, Any] | None,
+        file: FileId | None,
+        timeout_s: float | None,
+        remind: Callable[[FileId | None], None],
+    ) -> None:
+        self._queue, self._roster, self._meta = queue, roster, meta
+        self._file, self._timeout_s, self._remind = file, timeout_s, remind
+        self._started = self._producer_seen = self._said_at = self._check_at = time.monotonic()
+        self._remind_at, self._explain_at = self._started + 0.15, self._started + QUIET_S
+        self._said = ""
+        self._old_notes: Container[str] | None = None
+
+    def check(self) -> bool:
+        """Call this often while waiting. It logs a long wait, and raises on a hopeless one.
+
+        It looks at the queue ever more seldom, down to once a second, and returns whether it did.
+        """
+        now = time.monotonic()
+        if now < self._check_at:
+            return False
+        waited_s = now - self._started
+        self._check_at = now + min(max(waited_s, 0.1), 1)
+        producers = [peer for peer in self._roster.look().values() if peer.alive and not peer.is_trainer]
+        if producers and not any(peer.state == State.FULL for peer in producers):
+            self._producer_seen = now
+        if now > self._remind_at and any(peer.serving for peer in producers):
+            self._remind_at = now + min(2 * waited_s, LEASE_S - 2)
+            self._remind(self._file)
+        if not producers:
+            self._refuse_small_disk()
+        self._refuse_hopeless(producers)
+        subject = self._queue.path(self._file) if self._file else f"a stream in {self._queue}"
+        if self._timeout_s is not None and now - self._producer_seen > self._timeout_s:
+            raise QueueTimeoutError(
+                f"gave up waiting for {subject} after {self._timeout_s:g} s (timeout_s): "
+                f"{self._reason(producers)}"
+            )
+        if now > self._explain_at:
+            self._explain_at, reason = now + QUIET_S / 2, self._reason(producers)
+            if reason != self._said or now - self._said_at > REPEAT_S:
+                log.warning("Waiting %.0f s for %s: %s", waited_s, subject, reason)
+                self._said, self._said_at = reason, now
+        return True
+
+    def _refuse_small_disk(self) -> None:
+        """A note from before this wait may be about settings that have been mended since."""
+        notes = list_notes(self._queue)
+        self._old_notes = notes if self._old_notes is None else self._old_notes
+        is_new = any(tag == DISK and name not in self._old_notes for name, tag in notes.items())
+        if is_new and (text := read_note(self._queue, tag=DISK)):
+            raise QueueError(text)
+
+    def _refuse_hopeless(self, producers: list[Peer]) -> None:
+        if self._meta is None or self._file is None:
+            return
+        is_steered = self._file.tag != tag_of(self._meta["fingerprint"], {})
+        if is_steered and (rejection := read_note(self._queue, tag=self._file.tag)) is not None:
+            raise ControlsError(rejection)
+        cards = [peer.card for peer in producers if peer.serving and peer.card]
+        ours = (self._meta["fingerprint"], self._meta["contract"])
+        causes = [changed_batches(self._meta, card, "this trainer", "the queue") for card in cards]
+        if cards and (
+            all(causes) or all((card["fingerprint"], card["contract"]) != ours for card in cards)
+        ):
+            found = differences(self._meta["stream"], cards[0]["stream"], "this trainer", "the queue")
+            raise StreamMismatchError(
+                f"{self._queue} now serves another stream: "
+                f"{found or causes[0] or 'its batch schema or vocabulary differs'}. "
+                "Restart the producer as it was, or restart the trainer."
+            )
+
+    def _reason(self, producers: list[Peer]) -> str:
+        if not any(peer.serving for peer in producers) and (crash := read_note(self._queue)):
+            return f"the provider crashed. Mend it and start the producer again.\n{crash}"
+        if not producers and (text := read_note(self._queue, tag=DISK)):
+            return f"the last producer stopped: {text}"
+        if not producers:
+            return "no producer is running on this queue. Start one with `batchspool produce CONFIG`."
+        if all(peer.state == State.LAUNCHING for peer in producers):
+            return f"the {producers[0]} is waiting for Ray to start its workers."
+        producers = [peer for peer in producers if peer.state != State.LAUNCHING]
+        responding = [peer for peer in producers if not peer.silent]
+        if not responding:
+            return f"the {producers[0]} does not respond: it is stopped, or its provider is hung."
+        for peer in responding:
+            if peer.state == State.FULL:
+                return f"the {peer} reports that the disk is full."
+        claims = {draft.owner: draft.file for draft in self._queue.drafts() if draft.file}
+        builders = [peer for peer in responding if peer.id in claims]
+        if builders:
+            peer = min(builders, key=lambda peer: claims[peer.id] != self._file)
+            file = "it" if claims[peer.id] == self._file else "another file"
+            return f"the {peer} is still building {file}: its provider is slow or hung."
+        if not any(peer.serving for peer in responding):
+            return (
+                f"the {responding[0]} is still loading its data or building its first files. "
+                "If that should be quick, its provider is hung."
+            )
+        return f"the {responding[0]} is running but has not published it."

@@ -1,0 +1,124 @@
+"""Fill in the middle: predict a gap from both sides, or a whole window from left to right."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from ...common.errors import ConfigError
+from ...common.format.schema import narrowest
+from ...common.protocol.directory import SPLITS
+from ..base import FileRequest, schema
+from ..randomness import keys
+from ..sources.corpus import Corpus, CorpusProvider, open_corpus
+from ..sources.prepare import Shape
+from ..steps import infilling
+from ..steps.order import order_key
+
+VARIANTS = {
+    "single_gap": infilling.SINGLE_GAP,
+    "multi_gap": infilling.MULTI_GAP,
+    "variable": infilling.VARIABLE,
+}
+WINDOW_TOKEN_STEP = 32
+
+
+class _Epochs:
+    """One split's cycle of epochs."""
+
+    def __init__(self, documents: infilling.Numbers, variant: int, size: int, stride: int, key: np.uint64):
+        self._documents, self._variant, self._size, self._key = documents, variant, size, key
+        self._offsets = np.arange(size // math.gcd(stride, size)) * (stride % size) % size
+        self.sizes = infilling.epoch_sizes(documents, variant, size, self._offsets)
+        if sum(self.sizes.tolist()) >= 2**63:
+            raise ConfigError("a cycle of epochs has over 2**63 rows. Set offset_stride = 0.")
+        self._starts = np.concatenate([[0], self.sizes.cumsum()])
+        self._prefix = np.full(len(documents), -1, np.int64)
+
+    def locate(self, first_row: int, rows: int) -> infilling.Numbers:
+        cycle = (self._variant, self._size, self._offsets, self._starts, self._prefix)
+        return infilling.locate(first_row, rows, self._key, self._documents, *cycle)
+
+
+class FillInTheMiddle(CorpusProvider):
+    """Query `q` may see key `k` when `k < length and (not causal or k <= q)`."""
+
+    type_name = "fim"
+
+    class Config(CorpusProvider.Config):
+        block_size: int = Field(1024, ge=2, le=32_768, description="Tokens in a window.")
+        tokenizer: str = Field("bytes", description="As for any corpus.")
+        variant: Literal["single_gap", "multi_gap", "variable"] = Field(
+            "single_gap", description="Which rows a window gives."
+        )
+        offset_stride: int = Field(97, ge=0, description="How far the windows move with each epoch.")
+        geometric_p: float = Field(0.5, ge=0.001, le=1, description="`multi_gap`: the chance of no gap.")
+        max_window_token: int = Field(127, ge=0, le=2**20, description="Where the window token is capped.")
+
+        @model_validator(mode="after")
+        def _check_variant(self) -> Self:
+            if self.variant != "multi_gap" and "geometric_p" in self.model_fields_set:
+                raise ValueError('geometric_p has an effect only with variant = "multi_gap"')
+            return self
+
+    config: Config
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        return open_corpus(self.config, Shape(joined=False), ("mask", "pad"))
+
+    def setup(self) -> None:
+        config = self.config
+        self._variant = VARIANTS[config.variant]
+        self._header = 1 if config.variant == "multi_gap" else 2
+        self._width = config.block_size + self._header - 1
+        self._first_w = self.corpus.vocabulary.size
+        self._first_g = self._first_w + config.max_window_token + 1
+        self._vocab_size = self._first_g + config.block_size + 1
+        self._epochs = {}
+        for split in SPLITS:
+            self.tokens_of(split)
+            documents, key = self.corpus.splits[split].documents, order_key(config.seed, split)
+            stride = config.offset_stride if split == "train" else 0
+            self._epochs[split] = _Epochs(documents, self._variant, config.block_size, stride, key)
+
+    def rows_in_epoch(self, split: str, epoch: int) -> int:
+        sizes = self._epochs[split].sizes
+        return int(sizes[epoch % len(sizes)])
+
+    def build_meta(self) -> dict[str, Any]:
+        row, config = ("int64", self._width), self.config
+        return super().build_meta() | {
+            "training_type": "FIM",
+            "variant": config.variant,
+            "vocab_size": self._vocab_size,
+            "header_tokens": {
+                "W": [self._first_w, config.max_window_token + 1],
+                "G": [self._first_g, config.block_size + 1],
+            },
+            "rows_per_epoch": {split: self.rows_in_epoch(split, 0) for split in SPLITS},
+            "batch_schema": schema(x=row, y=row, causal=("bool",), length=("int64",)),
+        }
+
+    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
+        request.accept_controls()
+        config, ids, header = self.config, self.corpus.vocabulary.ids, self._header
+        tokens = self.corpus.splits[request.split].tokens
+        found = self._epochs[request.split].locate(request.first_row, request.rows)
+        starts, starts_in_document, lengths, gaps = found
+        x = np.empty((request.rows, self._width), narrowest(0, self._vocab_size - 1))
+        y = np.empty(x.shape, self.corpus.vocabulary.dtype)
+        infilling.write_inputs(x, header, tokens, starts, lengths, ids["pad"])
+        x[:, 0] = self._first_w + np.minimum(
+            starts_in_document // WINDOW_TOKEN_STEP, config.max_window_token
+        )
+        if header == 2:
+            x[:, 1] = self._first_g + np.where(gaps == infilling.NO_GAP, config.block_size, gaps)
+        else:
+            row_keys = keys(request.rng, request.rows)
+            infilling.scatter_gaps(x[:, 1:], gaps, lengths, row_keys, config.geometric_p, ids["mask"])
+        infilling.mask_and_label(x, y, header, tokens, found, ids["mask"])
+        return {"x": x, "y": y, "causal": gaps == infilling.NO_GAP, "length": lengths + header - 1}

@@ -1,0 +1,254 @@
+"""Several streams mixed row by row, with weights that a schedule or the trainer can change."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from fractions import Fraction
+from itertools import pairwise
+from typing import Annotated, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat, TypeAdapter, ValidationInfo, field_validator, model_validator
+
+from ...common.config import Config as RawConfig
+from ...common.config import Settings, folder_of, suggest
+from ...common.errors import ConfigError
+from ...common.format.schema import narrowest
+from ..base import DataProviderBase, FileRequest, schema
+from ..columns import as_values
+from ..fingerprint import NOT_CONTENT
+from ..randomness import seed_sequence
+from ..sources.corpus import CorpusProvider
+from ..sources.leaks import find_leaks
+from ..sources.settings import CorpusSettings
+from ..steps.order import permuted_bits
+from .chat_sft import ChatSFT
+
+SHARED = ("seed", "batch_size", "block_size", "batches_per_file")
+WEIGHT_STEPS = 10**6
+"""Shares are kept as whole millionths, so that counting rows is exact."""
+
+
+class Source(Settings):
+    name: str = Field(pattern=r"^[\w.-]+$")
+    weight: NonNegativeFloat
+    provider: type[DataProviderBase]
+    settings: DataProviderBase.Config
+
+
+class Change(Settings):
+    at_batch: int = Field(ge=0, description="The first batch with these weights.")
+    weights: dict[str, NonNegativeFloat] = Field(description="By name. A source that is left out gets 0.")
+
+    def shares(self, names: Sequence[str]) -> list[int]:
+        if unknown := sorted(self.weights.keys() - set(names)):
+            raise ValueError(f"there is no source {unknown[0]!r}. {suggest(unknown[0], list(names))}")
+        weights = [Fraction(self.weights.get(name, 0)) for name in names]
+        if not any(weights):
+            raise ValueError("at least one weight must be above 0")
+        return [max(round(weight * WEIGHT_STEPS / sum(weights)), weight > 0) for weight in weights]
+
+
+_CHANGES = TypeAdapter(list[Change])
+
+
+def deal(shares: Sequence[int], start: int, rows: int) -> tuple[list[int], NDArray[np.int64]]:
+    """Return how many of the first `start` rows each source gave, and the sources of the next `rows`.
+
+    Each source takes its share, evenly spaced, of the rows that the sources before it left.
+    """
+    before, sources, left = [], np.empty(rows, np.int64), np.arange(rows)
+    for number, share in enumerate(shares):
+        total = sum(shares[number:]) or 1
+        taken, carry = divmod(start * share, total)
+        own = np.diff((carry + np.arange(len(left) + 1) * share) // total) > 0
+        sources[left[own]] = number
+        before.append(taken)
+        start, left = start - taken, left[~own]
+    return before, sources
+
+
+class Mixture(DataProviderBase):
+    """Each source goes through its own stream in order, so its epochs stay exact. `val` mixes evenly."""
+
+    type_name = "mixture"
+
+    class Config(DataProviderBase.Config):
+        each: Annotated[dict[str, Any], NOT_CONTENT] = Field({}, description="Settings for every source.")
+        sources: Annotated[tuple[Source, ...], NOT_CONTENT] = Field(
+            min_length=1, description="Tables with a `name`, a `weight` (1) and a stream's settings."
+        )
+        schedule: tuple[Change, ...] = Field((), description="Tables with `at_batch` and `weights`.")
+
+        @field_validator("sources", mode="before")
+        @classmethod
+        def _resolve_sources(cls, tables: Any, info: ValidationInfo) -> Any:
+            if not isinstance(tables, list | tuple) or not info.data.keys() >= {*SHARED, "each"}:
+                return tables
+            return [_source(table, number, info) for number, table in enumerate(tables)]
+
+        @model_validator(mode="after")
+        def _check_weights(self) -> Self:
+            if len({source.name for source in self.sources}) < len(self.sources):
+                raise ValueError("each source needs a name of its own")
+            if self.rows_per_file < len(self.sources):
+                raise ValueError("a file needs a row for each source; raise batches_per_file")
+            self.phases([])
+            return self
+
+        def phases(self, steered: Sequence[Change]) -> list[tuple[int, list[int]]]:
+            """Return the first row and the shares of each stretch of `train`."""
+            for changes in (self.schedule, steered):
+                if any(a.at_batch >= b.at_batch for a, b in pairwise(changes)):
+                    raise ValueError("a schedule's at_batch values must rise")
+            weights = {source.name: source.weight for source in self.sources}
+            own = [Change(at_batch=0, weights=weights), *self.schedule]
+            own = [change for change in own if not steered or change.at_batch < steered[0].at_batch]
+            return [(c.at_batch * self.batch_size, c.shares(list(weights))) for c in (*own, *steered)]
+
+    config: Config
+
+    @classmethod
+    def content_settings(cls, config: Any) -> dict[str, Any]:
+        settings = super().content_settings(config)
+        settings["sources"] = [[source.name, source.weight] for source in config.sources]
+        for source in config.sources:
+            own = source.provider.content_settings(source.settings)
+            settings |= {f"{source.name}.{key}": own[key] for key in own if key not in SHARED}
+        return settings
+
+    @classmethod
+    def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
+        return {
+            f"{source.name}.{key}": value
+            for source in config.sources
+            for key, value in source.provider.format_1_settings(source.settings).items()
+        }
+
+    def setup(self) -> None:
+        self._parts = [source.provider(source.settings) for source in self.config.sources]
+        if all(isinstance(part.config, CorpusSettings) and "stoi" in part.own_meta for part in self._parts):
+            known = {text for part in self._parts for text in part.own_meta["stoi"] if len(text) == 1}
+            alphabet = {"alphabet": "".join(sorted(known))}
+            self._parts = [type(part)(part.config.model_copy(update=alphabet)) for part in self._parts]
+        for part in self._parts:
+            if not part.fields:
+                part.build_file("train", 0)  # Which infers them.
+        self._check_alike()
+        self._keep_validation_out()
+        self._give_each_its_own_order()
+        self.reproducible = all(part.reproducible for part in self._parts)
+
+    def _replace(self, number: int, config: DataProviderBase.Config) -> None:
+        old = self._parts[number]
+        self._parts[number] = type(old)(config)
+        self._parts[number].fields = old.fields
+
+    def _keep_validation_out(self) -> None:
+        """Let no source train on text that another validates on."""
+        readers = {
+            n: part for n, part in enumerate(self._parts) if isinstance(part, CorpusProvider | ChatSFT)
+        }
+        if len(readers) > 1:
+            names = [f"the source {self.config.sources[number].name!r}" for number in readers]
+            leaks = find_leaks([part.prepared_documents for part in readers.values()], names)
+            for (number, part), leak in zip(readers.items(), leaks, strict=True):
+                if len(leak.spans):
+                    self._replace(number, part.config.without(leak))
+
+    def _give_each_its_own_order(self) -> None:
+        """Epochs of about one length would be shuffled alike under one seed, and visit the same places."""
+        taken = set()
+        for number, part in enumerate(self._parts):
+            sizes = part.own_meta.get("rows_per_epoch")
+            if rows := isinstance(sizes, dict) and sizes.get("train"):
+                if permuted_bits(rows) in taken:
+                    seed = int(seed_sequence(self.config.seed, "source", number).generate_state(1)[0])
+                    self._replace(number, part.config.model_copy(update={"seed": seed}))
+                taken.add(permuted_bits(rows))
+
+    def _check_alike(self) -> None:
+        names, first = [source.name for source in self.config.sources], self._parts[0]
+        for name, part in zip(names, self._parts, strict=True):
+            keys = (
+                "training_type",
+                "vocab_size",
+                "itos",
+                "tokenizer_json",
+                "header_tokens",
+                "mask_token_id",
+            )
+            differing = [key for key in keys if part.own_meta.get(key) != first.own_meta.get(key)]
+            if differing or part.fields != first.fields:
+                raise ConfigError(
+                    f"the sources {names[0]!r} and {name!r} differ in "
+                    f"{', '.join(differing) or 'their fields'}. "
+                    "Give all sources one provider and one tokenizer, in [each]."
+                )
+
+    def build_meta(self) -> dict[str, Any]:
+        names, first = [source.name for source in self.config.sources], self._parts[0]
+        fields = [*(field.describe() for field in first.fields), *schema(source=("int64",))]
+        if any(field.name == "source" for field in first.fields):
+            raise ConfigError("a source cannot have a field called `source`, so mixtures cannot be nested")
+        metas = [part.own_meta for part in self._parts]
+        shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
+        if counts := [meta["left_out_of_train"] for meta in metas if "left_out_of_train" in meta]:
+            shared["left_out_of_train"] = {key: sum(own[key] for own in counts) for key in counts[0]}
+        return shared | {"sources": names, "batch_schema": fields}
+
+    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
+        controls = dict(request.controls)
+        firsts, sources = self._sources_of(request, _steered(controls))
+        built = []
+        for number, (part, first_row) in enumerate(zip(self._parts, firsts, strict=True)):
+            if len(rows := np.flatnonzero(sources == number)):
+                own = replace(request, rows=len(rows), first_row=first_row, controls=controls)
+                built.append((rows, as_values(part.sample_file(own), len(rows), "sample_file")))
+        fields = {}
+        for name, value in built[0][1].items():
+            dtype = np.result_type(*(np.asarray(values[name]) for _, values in built))
+            fields[name] = np.empty((request.rows, *value.shape[1:]), dtype)
+            for rows, values in built:
+                fields[name][rows] = values[name]
+        return fields | {"source": sources.astype(narrowest(0, len(firsts)))}
+
+    def _sources_of(
+        self, request: FileRequest, steered: list[Change]
+    ) -> tuple[list[int], NDArray[np.int64]]:
+        """Return how many rows each source gave before this file, and the source of each of its rows."""
+        count, start = len(self._parts), request.first_row
+        phases = self.config.phases(steered) if request.split == "train" else [(0, [1] * count)]
+        firsts, pieces, stop = [0] * count, [], start + request.rows
+        for (begin, shares), (end, _) in pairwise([*phases, (stop, [])]):
+            past = max(min(start, end) - begin, 0)
+            before, sources = deal(shares, past, max(min(stop, end) - max(start, begin), 0))
+            firsts = [a + b for a, b in zip(firsts, before, strict=True)]
+            pieces.append(sources)
+        return firsts, np.concatenate(pieces)
+
+
+def _steered(controls: dict[str, Any]) -> list[Change]:
+    """Take the mixture's own controls out, leaving those for the sources."""
+    changes = [{"at_batch": 0, "weights": controls.pop("weights")}] if "weights" in controls else []
+    return _CHANGES.validate_python(changes + controls.pop("schedule", []))
+
+
+def _source(table: Any, number: int, info: ValidationInfo) -> Any:
+    from ..registry import resolve  # It imports this module.
+
+    if not isinstance(table, dict):
+        return table
+    values = {**info.data["each"], **table}
+    name, weight = values.pop("name", str(number)), values.pop("weight", 1)
+    if clash := [key for key in SHARED if key in values]:
+        raise ValueError(f"source {name}: {clash[0]} belongs at the top, since all sources share it")
+    folder = folder_of(info) or (info.context or {}).get("each")
+    values |= {key: info.data[key] for key in SHARED}
+    try:
+        provider, settings = resolve(
+            RawConfig("it", values, {}, dict.fromkeys(values, folder) if folder else {})
+        )
+    except ConfigError as error:
+        raise ValueError(f"source {name}: {str(error).removeprefix('bad config: ')}") from None
+    return {"name": name, "weight": weight, "provider": provider, "settings": settings}

@@ -1,0 +1,96 @@
+"""From a config to a provider."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..common.config import Config, validate
+from ..common.errors import BatchspoolError, ConfigError, ControlsError, ProviderError
+from ..common.format.stream import Stream
+from .base import DataProviderBase
+from .builtin.byte_words import ByteWords
+from .builtin.causal_lm import CausalLM
+from .builtin.char_diffusion import CharDiffusion
+from .builtin.chat_sft import ChatSFT
+from .builtin.fim import FillInTheMiddle
+from .builtin.mixture import Mixture
+from .fingerprint import name_of
+from .plugins import find_class, users_traceback
+from .randomness import global_generators_kept, seed_all
+
+BUILT_IN: dict[str, type[DataProviderBase]] = {
+    name_of(cls): cls for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture)
+}
+
+
+def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Config]:
+    """Return a config's provider class and its checked settings. No data is read."""
+    values = dict(config.stream)
+    spec = values.pop("provider", None)
+    if not isinstance(spec, str):
+        raise ConfigError(
+            f'bad config: {config.name} needs a line such as provider = "char_diffusion" '
+            'or provider = "my_file.py:MyProvider"'
+        )
+    cls = find_class(spec, DataProviderBase, BUILT_IN, config.folders.get("provider"))
+    if not (isinstance(cls.Config, type) and issubclass(cls.Config, DataProviderBase.Config)):
+        raise ConfigError(f"{cls.__name__}.Config must subclass DataProviderBase.Config")
+    return cls, validate(cls.Config, values, folders=config.folders)
+
+
+def load_provider(config: Config) -> DataProviderBase:
+    """Return the provider that a config describes, with its data loaded."""
+    return start(*resolve(config))
+
+
+def start(cls: type[DataProviderBase], settings: DataProviderBase.Config) -> DataProviderBase:
+    with blame(cls, "while starting"), global_generators_kept():
+        seed_all(settings.seed, "init", 0)
+        return cls(settings)
+
+
+def stream_of(config: Config) -> Stream:
+    """Name a config's stream, without setting its provider up."""
+    cls, settings = resolve(config)
+    return cls.stream(settings)
+
+
+@contextmanager
+def blame(provider: type, activity: str) -> Iterator[None]:
+    """Turn an exception from a provider's own code into a `ProviderError` that shows it."""
+    try:
+        yield
+    except BatchspoolError:
+        raise
+    except (Exception, SystemExit) as error:
+        message = f"{provider.__name__} failed {activity}:\n{users_traceback(error)}"
+        raise ProviderError(message) from error
+
+
+def build(
+    provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]
+) -> dict[str, torch.Tensor]:
+    """Build a file, and say of any failure whether the controls or the provider are at fault."""
+    with blame(type(provider), f"on {split} file {file_idx}"):
+        try:
+            return provider.build_file(split, file_idx, controls)
+        except (ValueError, LookupError, TypeError, FileNotFoundError, IsADirectoryError) as error:
+            if not controls or _fails(provider, split, file_idx, {}):
+                raise
+            # Such an error is seldom raised on purpose. It is a bug if the same controls suit another file.
+            is_slip = isinstance(error, LookupError | TypeError)
+            if is_slip and not _fails(provider, split, int(file_idx == 0), controls):
+                raise
+            name = type(provider).__name__
+            summary = f"{name} rejected the controls {controls}: {type(error).__name__}: {error}"
+            raise ControlsError(f"{summary}\n{users_traceback(error)}") from error
+
+
+def _fails(provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]) -> bool:
+    try:
+        provider.build_file(split, file_idx, controls)
+    except Exception:
+        return True
+    return False

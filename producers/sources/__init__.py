@@ -1,0 +1,1 @@
+"""From users' files to a memory-mapped cache of tokens, divided into splits."""

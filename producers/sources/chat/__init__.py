@@ -1,0 +1,1 @@
+"""From chat records, through a template, to tokens that know whether they carry a loss."""

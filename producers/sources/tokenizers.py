@@ -1,0 +1,173 @@
+"""Turn text into token ids: by character, by byte, or with a Hugging Face tokenizer."""
+
+import re
+import struct
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.errors import CorpusError
+from ...common.format.stream import digest
+from .hub import load_tokenizer
+from .readers import MAX_RECORD_CHARS
+from .vocabulary import Vocabulary
+
+PIECE_CHARS = 1 << 15
+CONTEXT_CHARS = 64
+_SAMPLES = (
+    "It's 1234567.89, they'LL say:  x_y = f(a[0]) // 20%!\n\n\tEnd \r\n",
+    " Café cafe\u0301 ﬁ Ａ² naïve\u00a0Straße — Привет, 你好。 नमस्ते مرحبا ٣٤ 😀\u200b",
+)
+"""Part of a tokenizer's hash, and so of saved states: never change them."""
+
+
+class Encoded(NamedTuple):
+    tokens: NDArray[Any]
+    lengths: NDArray[np.int64]
+    """How many of the tokens each text gave."""
+
+
+class Tokenizer:
+    vocabulary: Vocabulary
+    separator: int | None = None
+    """What goes between documents that are joined into one run."""
+
+    def divide(self, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
+        """Yield a long text as (piece, skip), such that the pieces' tokens, each without its first
+        `skip`, are the tokens of the whole.
+        """
+        return ((chunk, 0) for chunk in chunks)
+
+    def encode(self, texts: Sequence[str], skips: Sequence[int]) -> Encoded:
+        raise NotImplementedError
+
+
+def _lengths(items: Sequence[Any]) -> NDArray[np.int64]:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def code_points(text: str) -> NDArray[Any]:
+    if text.isascii():
+        return np.frombuffer(text.encode(), np.uint8)
+    return np.frombuffer(text.encode("utf-32-le"), "<u4")
+
+
+class Chars(Tokenizer):
+    """The vocabulary is the corpus's sorted distinct characters."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        seen = np.zeros(sys.maxunicode + 1, np.bool_)
+        for text in texts:
+            seen[code_points(text)] = True
+        characters = "".join(map(chr, np.flatnonzero(seen).tolist()))
+        codec = {"tokenizer": "chars", "characters": characters}
+        self.vocabulary = Vocabulary(len(characters), {}, [], codec)
+        self.separator = characters.find("\n") if "\n" in characters else None
+        self._ids = (np.cumsum(seen) - 1).astype(self.vocabulary.stored_dtype)
+
+    def encode(self, texts: Sequence[str], skips: Sequence[int]) -> Encoded:
+        return Encoded(self._ids.take(code_points("".join(texts))), _lengths(texts))
+
+
+class Bytes(Tokenizer):
+    """The 256 values of UTF-8's bytes."""
+
+    vocabulary = Vocabulary(256, {}, [], {"tokenizer": "bytes"})
+    separator = ord("\n")
+
+    def encode(self, texts: Sequence[str], skips: Sequence[int]) -> Encoded:
+        encoded = [text.encode() for text in texts]
+        return Encoded(np.frombuffer(b"".join(encoded), np.uint8), _lengths(encoded))
+
+
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """Describe a transformers tokenizer."""
+    backend = tokenizer.backend_tokenizer
+    eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    roles = {"mask": tokenizer.mask_token_id, "pad": tokenizer.pad_token_id, "eos": eos}
+    if roles["pad"] == eos:  # Padding must not be mistaken for the end of a document.
+        del roles["pad"]
+    ids = {role: token for role, token in roles.items() if token is not None}
+    vocabulary = backend.get_vocab()
+    known = set(vocabulary.values())
+    size = max(known) + 1
+    special = {n for n, token in backend.get_added_tokens_decoder().items() if token.special}
+    special |= {*tokenizer.all_special_ids, *ids.values()} | (set(range(size)) - known)
+    samples = []
+    for word in [*_SAMPLES, *" ".join(_SAMPLES).split()]:
+        with suppress(Exception):  # One with no unknown token raises on what it does not know.
+            samples.append(backend.encode(word, add_special_tokens=False).ids)
+    # By what it does, since releases of the libraries write the same tokenizer down differently.
+    behaviour = digest([vocabulary, ids, samples])
+    codec = {"tokenizer": "huggingface", "tokenizer_json": backend.to_str(), "tokenizer_hash": behaviour}
+    return Vocabulary(size, ids, sorted(special), codec)
+
+
+def ids_of(encoding: Any) -> NDArray[np.uint32]:
+    ids = encoding.ids
+    return np.frombuffer(struct.pack(f"{len(ids)}I", *ids), np.uint32)  # Faster than np.array.
+
+
+class Subwords(Tokenizer):
+    """A Hugging Face tokenizer. Text that spells a special token is tokenized as ordinary text."""
+
+    _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
+
+    def __init__(self, path: Path) -> None:
+        tokenizer = load_tokenizer(path)
+        self.vocabulary = vocabulary_of(tokenizer)
+        self.separator = self.vocabulary.ids.get("eos")
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.encode_special_tokens = True
+
+    def divide(self, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
+        # Each piece repeats the end of the one before as context, so that a tokenizer that treats the
+        # start of a text specially does so only in tokens that are skipped.
+        text, skip, search_from = "", 0, PIECE_CHARS
+        for chunk in chunks:
+            text += chunk
+            start = 0
+            while len(text) > search_from + PIECE_CHARS:
+                if cut := self._find_cut(text, search_from):
+                    yield text[start : cut[0]], skip
+                    start, skip, search_from = cut[0] - CONTEXT_CHARS, cut[1], cut[0]
+                search_from += PIECE_CHARS
+                if search_from - start > MAX_RECORD_CHARS:
+                    raise CorpusError(
+                        f"a document has over {MAX_RECORD_CHARS:,} characters without a break between "
+                        f"words, which is the limit. They start with {text[start : start + 20]!r}."
+                    )
+            text, search_from = text[start:], search_from - start
+        yield text, skip
+
+    def _find_cut(self, text: str, start: int) -> tuple[int, int] | None:
+        """Return a place where the tokens before it do not depend on the text after it."""
+        for _, match in zip(range(32), self._WORD_END.finditer(text, start, start + 4096), strict=False):
+            cut = match.start()
+            left = self._ids(text[cut - CONTEXT_CHARS : cut])
+            if self._ids(text[cut - CONTEXT_CHARS : cut + CONTEXT_CHARS])[: len(left)] == left:
+                return cut, len(left)
+        return None
+
+    def _ids(self, text: str) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def encode(self, texts: Sequence[str], skips: Sequence[int]) -> Encoded:
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception as error:
+            raise CorpusError(f"the tokenizer cannot encode this corpus: {error}") from None
+        rows = [ids_of(e)[skip:] for e, skip in zip(encodings, skips, strict=True)]
+        return Encoded(np.concatenate(rows, dtype=self.vocabulary.stored_dtype), _lengths(rows))
+
+
+class Ids(Tokenizer):
+    """For a corpus that is already tokenized, by a tokenizer of which only the size is known."""
+
+    def __init__(self, size: int) -> None:
+        self.vocabulary = Vocabulary(size, {}, [], {"tokenizer": "ids"})

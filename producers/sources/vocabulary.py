@@ -1,0 +1,61 @@
+"""What token ids mean."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.format.schema import narrowest
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    """Ids run from 0 to `size - 1`."""
+    ids: dict[str, int]
+    """The special tokens that have a role: "mask", "pad", "eos"."""
+    special: list[int]
+    """Every id that is not ordinary text, sorted."""
+    codec: dict[str, Any]
+    """What `meta.pkl` needs to turn ids into text."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return narrowest(0, self.size - 1)
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return np.min_scalar_type(max(self.size - 1, 0))
+
+    @cached_property
+    def special_runs(self) -> NDArray[np.int64]:
+        """(first, count) of each run of consecutive special ids."""
+        return _runs(self.special)
+
+    @cached_property
+    def filler_runs(self) -> NDArray[np.int64]:
+        """The same for the mask and the padding, which stand for no part of a text."""
+        return _runs(sorted({token for role, token in self.ids.items() if role != "eos"}))
+
+    def with_roles(self, roles: tuple[str, ...]) -> "Vocabulary":
+        """Return this vocabulary with a new id, after the others, for each role that it lacks."""
+        added = {role: self.size + n for n, role in enumerate(r for r in roles if r not in self.ids)}
+        special = [*self.special, *added.values()]
+        return Vocabulary(self.size + len(added), self.ids | added, special, self.codec)
+
+    def meta(self) -> dict[str, Any]:
+        meta = {"vocab_size": self.size, "special_token_ids": self.special, **self.codec}
+        meta |= {f"{role}_token_id": token for role, token in self.ids.items()}
+        if "characters" in meta:
+            itos = dict(enumerate(meta.pop("characters")))
+            itos |= {token: f"[{role.upper()}]" for role, token in self.ids.items()}
+            meta |= {"itos": itos, "stoi": {text: token for token, text in itos.items()}}
+        return meta
+
+
+def _runs(ids: list[int]) -> NDArray[np.int64]:
+    array = np.array(ids, np.int64)
+    runs = np.split(array, np.flatnonzero(np.diff(array) > 1) + 1)
+    return np.array([(run[0], len(run)) for run in runs if len(run)], np.int64).reshape(-1, 2)

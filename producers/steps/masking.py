@@ -1,0 +1,173 @@
+"""Kernels that select, corrupt and label. Each takes one random key a row, and fills arrays in place.
+
+`picked` is (rows, T) uint8, holding 0 or 1. A position at or past its row's length is never picked.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.kernels import Ints, fill, kernel, word
+
+IGNORE_INDEX = -100
+STICKY_ROUNDS = 1000
+MASK_BELOW = int(0.8 * 2**32)
+REPLACE_BELOW = int(0.9 * 2**32)
+
+Keys = NDArray[np.uint64]
+Picked = NDArray[np.uint8]
+
+
+@kernel
+def _threshold(probability: float, dither: np.uint64) -> np.uint32:
+    """Return the bound for 16-bit draws, rounded at random so that any probability is met on average."""
+    return np.uint32(probability * 65536.0 + (dither >> np.uint64(32)) * 2.0**-32)
+
+
+@kernel
+def pick_independent(picked: Picked, lengths: Ints, keys: Keys, rates: NDArray[np.float64]) -> None:
+    """Pick each position with its row's rate."""
+    words = np.empty(picked.shape[1] // 4 + 1, np.uint64)
+    draws = words.view(np.uint16)
+    for i in range(len(picked)):
+        row = picked[i]
+        fill(words, keys[i], 1)
+        bound = _threshold(rates[i], word(keys[i], 0))
+        for j in range(len(row)):
+            row[j] = draws[j] < bound
+        row[lengths[i] :] = 0
+
+
+@kernel
+def pick_spans(picked: Picked, ends: Ints) -> None:
+    """Pick the inclusive span between each consecutive pair of a row's sorted `ends`."""
+    picked[:] = 0
+    for i in range(len(picked)):
+        for pair in range(0, ends.shape[1], 2):
+            picked[i, ends[i, pair] : ends[i, pair + 1] + 1] = 1
+
+
+@kernel
+def pick_sticky(picked: Picked, lengths: Ints, keys: Keys, target: float, p1: float, p2: float) -> None:
+    """Grow runs in rounds until ceil(target * length) positions are picked, then trim to exactly that."""
+    width = picked.shape[1]
+    words = np.empty(width // 4 + 1, np.uint64)
+    draws = words.view(np.uint16)
+    before = np.zeros(width + 2, np.uint8)  # With an unpicked neighbour at each end.
+    for i in range(len(picked)):
+        picked[i] = 0
+        row, key = picked[i, : lengths[i]], keys[i]
+        wanted = math.ceil(target * len(row) * (1 - 1e-12))  # 0.55 * 100 is 55.00000000000001.
+        before[:] = 0
+        count = counter = 0
+        for _ in range(STICKY_ROUNDS):
+            dither = word(key, counter)
+            fill(words, key, counter + 1)
+            counter += 1 + len(words)
+            count = _grow(row, before, draws, _threshold(p1, dither), _threshold(p2, dither))
+            if count >= wanted:
+                break
+            for j in range(len(row)):
+                before[j + 1] = row[j]
+            if p2 == 0 and _all_touched(before, len(row)):
+                break
+        _flip(row, count > wanted, abs(count - wanted), key, counter)
+
+
+@kernel
+def _grow(
+    row: Picked, before: Picked, draws: NDArray[np.uint16], alone: np.uint32, beside: np.uint32
+) -> int:
+    count = np.int32(0)
+    for j in range(len(row)):
+        bound = beside if before[j] | before[j + 2] else alone
+        value = before[j + 1] | np.uint8(draws[j] < bound)
+        row[j] = value
+        count = np.int32(count + np.int32(value))
+    return int(count)
+
+
+@kernel
+def _all_touched(before: Picked, length: int) -> bool:
+    touched = np.uint8(1)
+    for j in range(length):
+        touched &= before[j] | before[j + 1] | before[j + 2]
+    return bool(touched)
+
+
+@kernel
+def _flip(row: Picked, old: bool, count: int, key: np.uint64, counter: int) -> None:
+    """Flip `count` uniformly chosen positions that hold `old`, by drawing until enough have hit."""
+    length = np.uint64(len(row))
+    while count:
+        position = (word(key, counter) >> np.uint64(32)) * length >> np.uint64(32)
+        count -= row[position] == old
+        row[position] = not old
+        counter += 1
+
+
+@kernel
+def spare(picked: Picked, tokens: Ints, lengths: Ints, special_runs: Ints) -> None:
+    """Unpick padding, and tokens in any of the runs of ids, which are (first, count)."""
+    for i in range(len(picked)):
+        row, source = picked[i], tokens[i]
+        row[lengths[i] :] = 0
+        for first, count in special_runs:
+            low, high = source.dtype.type(first), source.dtype.type(first + count - 1)
+            for j in range(len(row)):
+                row[j] &= (source[j] < low) | (source[j] > high)
+
+
+@kernel
+def corrupt(
+    x: Ints,
+    tokens: Ints,
+    picked: Picked,
+    keys: Keys,
+    bert: NDArray[np.bool_],
+    mask_id: int,
+    vocab_size: int,
+    special_runs: Ints,
+) -> None:
+    """Copy `tokens` to `x`, with picked positions masked or, in `bert` rows, corrupted 80/10/10.
+
+    Replacements are uniform over the ids outside `special_runs`, which are sorted (first, count).
+    """
+    width = x.shape[1]
+    words = np.empty(width // 2 + 1, np.uint64)
+    draws = words.view(np.uint32)
+    others = np.empty(width, np.uint32)
+    ordinary_count = vocab_size - special_runs[:, 1].sum()
+    scale = np.float32(ordinary_count / (REPLACE_BELOW - MASK_BELOW))
+    last = np.int32(ordinary_count - 1)
+    for i in range(len(x)):
+        out, source, chosen = x[i], tokens[i], picked[i]
+        if not bert[i]:
+            for j in range(width):
+                token = source[j]
+                out[j] = mask_id if chosen[j] else token
+            continue
+        fill(words, keys[i], 0)
+        # Where in the replacement tenth a draw fell says which token replaces.
+        for j in range(width):
+            others[j] = min(np.int32(np.float32(np.int32(draws[j] - MASK_BELOW)) * scale), last)
+        for first, count in special_runs:
+            if first + count == vocab_size:  # No ordinary id lies beyond it.
+                break
+            for j in range(width):
+                others[j] += np.uint32(count) if others[j] >= np.uint32(first) else np.uint32(0)
+        for j in range(width):
+            token, other, draw = source[j], others[j], draws[j]
+            changed = mask_id if draw < MASK_BELOW else other
+            out[j] = changed if (chosen[j] != 0) & (draw < REPLACE_BELOW) else token
+
+
+@kernel
+def label(y: Ints, tokens: Ints, picked: Picked) -> None:
+    """Put the original token at picked positions, and `IGNORE_INDEX` elsewhere."""
+    for i in range(len(y)):
+        out, source, chosen = y[i], tokens[i], picked[i]
+        for j in range(len(out)):
+            token = source[j]
+            out[j] = token if chosen[j] else IGNORE_INDEX

@@ -1,0 +1,54 @@
+"""Exact shuffled epochs with no list of rows: a keyed permutation of the row number."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...common.kernels import kernel, word
+from ..randomness import seed_sequence
+
+ROUNDS = 6
+
+
+def order_key(seed: int, split: str) -> np.uint64:
+    return np.uint64(seed_sequence(seed, f"{split} order", 0).generate_state(1, np.uint64)[0])
+
+
+@kernel
+def permuted_bits(count: int) -> int:
+    """Counts with the same answer are shuffled alike by one key, apart from numbers out of range."""
+    bits = 6  # Fewer would mix too little.
+    while (count - 1) >> bits:
+        bits += 1
+    return bits
+
+
+@kernel
+def permute(number: int, count: int, key: np.uint64) -> int:
+    """Return where a keyed bijection of `range(count)` takes `number`.
+
+    A Feistel network permutes the next power of two, and is applied again until the result is in range.
+    """
+    bits = permuted_bits(count)
+    high_bits, low_bits = bits // 2, bits - bits // 2
+    high: Any
+    low: Any
+    while True:
+        high, low = number >> low_bits, number & ((1 << low_bits) - 1)
+        for turn in range(0, ROUNDS, 2):
+            high ^= np.int64(word(key, low * ROUNDS + turn) >> np.uint64(64 - high_bits))
+            low ^= np.int64(word(key, high * ROUNDS + turn + 1) >> np.uint64(64 - low_bits))
+        number = high << low_bits | low
+        if number < count:
+            return int(number)
+
+
+@kernel
+def epoch_order(first_row: int, rows: int, count: int, key: np.uint64) -> NDArray[np.int64]:
+    """Return which of `count` items each row holds, when every epoch has each item once."""
+    items = np.empty(rows, np.int64)
+    for i in range(rows):
+        epoch, number = divmod(first_row + i, count)
+        items[i] = permute(number, count, word(key, epoch))
+    return items

@@ -1,0 +1,146 @@
+"""Selectors: which positions of a window a model must predict."""
+
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from ...common.config import validate
+from ...common.errors import ConfigError
+from ..fingerprint import NOT_CONTENT, Variant
+from ..plugins import find_class
+from ..randomness import below, keys, uniform
+from . import masking
+from .windows import Windows
+
+
+class Selection(NamedTuple):
+    picked: NDArray[np.bool_]
+    """(rows, block_size). Padding, and any tokens that the selector spares, are taken out afterwards."""
+    t: NDArray[np.float32] | None = None
+    """(rows,): each row's masking rate, if the loss is to be weighted by 1/t."""
+
+
+class Selector(Variant):
+    """One stage. Subclass it, declare settings as fields, and name it as `type = "file.py:Class"`."""
+
+    always_mask: ClassVar[bool] = False
+    """Whether every picked position becomes `[MASK]`, instead of BERT's 80/10/10."""
+    gives_t: ClassVar[bool] = False
+    """Whether `select` fills `Selection.t`."""
+
+    val_loss_stale_count: Annotated[int, NOT_CONTENT] = Field(
+        10, ge=1, description="Evaluations without improvement before a curriculum moves on."
+    )
+
+    @property
+    def spares_special_tokens(self) -> bool:
+        """BERT spares them. A model that writes by unmasking must learn them, or it cannot end a text."""
+        return not self.gives_t
+
+    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+        """Pick positions, drawing only from `rng`."""
+        raise NotImplementedError(f"{type(self).__name__} must define select(windows, rng)")
+
+
+def _independent(
+    windows: Windows, rng: np.random.Generator, rates: NDArray[np.float64]
+) -> NDArray[np.bool_]:
+    picked = np.empty(windows.tokens.shape, np.uint8)
+    masking.pick_independent(picked, windows.lengths, keys(rng, len(picked)), rates)
+    return picked.view(np.bool_)
+
+
+class Fixed(Selector):
+    """Each position independently, at one rate."""
+
+    type_name = "fixed"
+    mask_probability: float = Field(gt=0, le=1, description="Chance that a position is picked.")
+
+    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+        rates = np.full(len(windows.tokens), self.mask_probability)
+        return Selection(_independent(windows, rng, rates))
+
+
+class _Unmasking(Selector):
+    @property
+    def spares_special_tokens(self) -> bool:
+        return False
+
+
+class Random(_Unmasking):
+    """Each position independently, at a rate drawn for each row."""
+
+    type_name = "random"
+    max_masked_ratio: float = Field(gt=0, le=1, description="A row's rate is uniform below this.")
+
+    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+        rates = uniform(rng, len(windows.tokens)) * self.max_masked_ratio
+        return Selection(_independent(windows, rng, rates))
+
+
+class Diffusion(Selector):
+    """Each position independently, at a rate `t` in (0.001, 1] that the row carries."""
+
+    type_name = "diffusion"
+    always_mask = True
+    gives_t = True
+
+    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+        t = (1 - 0.999 * uniform(rng, len(windows.tokens))).astype(np.float32)
+        return Selection(_independent(windows, rng, t.astype(np.float64)), t)
+
+
+class Sticky(_Unmasking):
+    """An exact share of each row, in runs that grow from scattered seeds."""
+
+    type_name = "sticky"
+    target_masked_ratio: float = Field(gt=0, le=1, description="Share picked, rounded up.")
+    p1_probability: float = Field(gt=0, le=1, description="Chance a round, with no picked neighbour.")
+    p2_probability: float = Field(ge=0, le=1, description="Chance a round, beside a picked position.")
+
+    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+        picked = np.empty(windows.tokens.shape, np.uint8)
+        masking.pick_sticky(
+            picked,
+            windows.lengths,
+            keys(rng, len(picked)),
+            self.target_masked_ratio,
+            self.p1_probability,
+            self.p2_probability,
+        )
+        return Selection(picked.view(np.bool_))
+
+
+class Span(_Unmasking):
+    """Spans between pairs of uniform positions."""
+
+    type_name = "span"
+    always_mask = True
+    spans_count: int = Field(ge=1, le=65_536, description="Spans in a row. They may touch.")
+
+    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+        picked = np.empty(windows.tokens.shape, np.uint8)
+        ends = below(rng, windows.lengths[:, None], (len(picked), 2 * self.spans_count))
+        masking.pick_spans(picked, np.sort(ends, axis=1))
+        return Selection(picked.view(np.bool_))
+
+
+BUILT_IN: dict[str, type[Selector]] = {
+    selector.type_name: selector for selector in (Fixed, Random, Sticky, Span, Diffusion)
+}
+
+
+def parse_stage(stage: Any, number: int, folder: Path | None) -> Selector:
+    """Return the selector that one table of `unmasking_stages` describes."""
+    if isinstance(stage, Selector):
+        return stage
+    try:
+        if not isinstance(stage, dict) or not isinstance(stage.get("type"), str):
+            raise ConfigError(f"it must be a table with a `type`, not {stage!r}")
+        values = dict(stage)
+        return validate(find_class(values.pop("type"), Selector, BUILT_IN, folder), values)
+    except ConfigError as error:
+        raise ValueError(f"stage {number}: {str(error).removeprefix('bad config: ')}") from None

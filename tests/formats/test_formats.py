@@ -1,0 +1,89 @@
+"""What users have stored opens whole, and names the same batches, in every later release."""
+
+import json
+import pickle
+import shutil
+
+import misread
+import pytest
+import torch
+from support import TESTS, expected, metrics, take
+
+from batchspool.common.format.stream import digest
+from batchspool.consumer import Stream, StreamMismatchError
+from batchspool.producers import load_config, load_provider, stream_of
+from batchspool.producers.serving.preflight import try_out
+
+STORED = TESTS / "format_1"
+PINS = json.loads((STORED / "streams.json").read_text())
+LATER = TESTS / "format_2"
+MENDED = json.loads((LATER / "mended_batches.json").read_text())
+"""Format 1 cut the long lines of `lines`, and trained `mixture` on its validation text."""
+
+
+def pin_of(config):
+    provider = load_provider(config)
+    batches = [provider.batch(split, index) for split in ("train", "val") for index in (0, 7, 10**9)]
+    values = [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
+    return {"fingerprint": stream_of(config).fingerprint, "batches": digest(values)}
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_config_names_the_same_stream_with_the_same_batches(name):
+    assert pin_of(load_config(STORED / f"{name}.toml")) == PINS[name] | MENDED.get(name, {})
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_state_of_version_2_finds_the_same_first_files(name):
+    pinned = json.loads((LATER / "first_files.json").read_text())
+    assert try_out(load_provider(load_config(STORED / f"{name}.toml"))).meta["first_files"] == pinned[name]
+
+
+@pytest.mark.parametrize("folder", [STORED, LATER])
+def test_state_of_each_version_resumes(producer, consumer, folder):
+    producer(source := load_config(STORED / "masking.toml")).serving()
+    data = consumer()
+    data.load_state_dict(json.loads((folder / "state.json").read_text()))
+    assert take(data, 2) == expected(source, [2, 3])
+
+
+@pytest.mark.parametrize("name", misread.CASES)
+def test_state_of_a_stream_that_format_1_misread_loads_at_its_position(producer, consumer, tmp_path, name):
+    state = json.loads((STORED / "misread_states.json").read_text())[name]
+    source = misread.config_of(name, tmp_path / "data", mended=True)
+    assert stream_of(source).settings != state["stream"]
+    producer(source).serving()
+    data = consumer()
+    for other in (state | {"format_version": 2}, state | {"stream": state["stream"] | {"seed": 1}}):
+        with pytest.raises(StreamMismatchError):
+            data.load_state_dict(other)
+    for key in {"corpus", "0.corpus"} & state["stream"].keys() if name != "circle" else ():
+        with pytest.raises(StreamMismatchError, match="corpus is"):
+            data.load_state_dict(state | {"stream": state["stream"] | {key: "content of another"}})
+    data.load_state_dict(state)
+    assert take(data, 2) == expected(source, [5, 6])
+
+
+def test_state_of_format_1_is_still_refused_on_other_data(producer, consumer):
+    producer(load_config(STORED / "masking.toml", ["corpus=python_docs"])).serving()
+    with pytest.raises(StreamMismatchError, match="corpus is"):
+        consumer().load_state_dict(json.loads((STORED / "state.json").read_text()))
+
+
+def test_queue_and_state_open_with_no_producer(consumer, queue):
+    shutil.copytree(STORED / "queue", queue)
+    (file,) = queue.glob("train/*.pt")
+    assert torch.load(file)["metadata"]["format_version"] == 1
+    data = consumer(stream=Stream(pickle.loads((queue / "meta.pkl").read_bytes())["stream"]), timeout_s=0)
+    data.load_state_dict(json.loads((STORED / "state.json").read_text()))
+    assert take(data, 2) == expected(load_config(STORED / "masking.toml"), [2, 3])
+
+
+def test_checkpoint_resumes_and_samples(finished, tmp_path):
+    (tmp_path / "run").mkdir()
+    shutil.copy(STORED / "checkpoint.pt", tmp_path / "run")
+    output = finished("run", STORED / "masking.toml", "--out=run", "--set=train.max_steps=3")
+    assert "Resuming after step 2" in output
+    assert "Sample:" in output
+    assert [record["step"] for record in metrics(tmp_path / "run")] == [3]
+    assert torch.load(tmp_path / "run/checkpoint.pt")["data"]["positions"]["train"] == 3

@@ -1,1 +1,0 @@
-"""What `status`, `inspect`, `clean` and `configs` do. Nothing else imports these."""

@@ -48,7 +48,7 @@ def _live_peers(roster: Roster) -> list[Peer]:
     deadline = time.monotonic() + 2 * HEARTBEAT_S
     while True:
         peers = roster.look(everyone=True).values()
-        if all(peer.alive is not None and peer.card for peer in peers) or time.monotonic() > deadline:
+        if all(peer.alive is not None and peer.info for peer in peers) or time.monotonic() > deadline:
             return [peer for peer in peers if peer.alive]
         time.sleep(0.1)
 
@@ -63,10 +63,10 @@ def _backlog(queue: QueueDir, split: str) -> dict[str, Any]:
 
 
 def _describe(peer: Peer, share: str) -> dict[str, Any]:
-    card = peer.card or {}
+    info = peer.info or {}
     return {
-        "pid": card.get("pid"),
-        "host": card.get("host"),
+        "pid": info.get("pid"),
+        "host": info.get("host"),
         "state": "silent" if peer.silent else str(peer.state),
         "batches_per_s": peer.batches_per_s,
         share: peer.time_share,

@@ -18,8 +18,8 @@ from ..common.format.stream import Stream
 from ..common.protocol.cursors import ENDLESS
 from ..common.protocol.directory import SPLITS, QueueDir, check_split
 from .device import Batch, Device
-from .prefetch import Feed
-from .session import Link
+from .prefetch import Prefetcher
+from .session import QueueSession
 from .state import STATE_VERSION, check_controls, check_index, parse_state
 
 ENDLESS_EPOCH = 2**53
@@ -63,16 +63,18 @@ class DatasetConsumer:
         if timeout_s is not None and not timeout_s >= 0:
             raise ConfigError(f"timeout_s must be None or at least 0, not {timeout_s!r}")
         self._device = Device(device)
-        self._link = Link(QueueDir(queue), timeout_s, dict(expect or {}), stream, self.world_size)
+        self._session = QueueSession(
+            QueueDir(queue), timeout_s, dict(expect or {}), stream, self.world_size
+        )
         self._pid = os.getpid()
-        self._starts = dict.fromkeys(SPLITS, 0)  # The position of a split that has no feed.
+        self._starts = dict.fromkeys(SPLITS, 0)  # The position of a split that has no prefetcher.
         self._controls: dict[str, Any] = {}
-        self._feeds: dict[str, Feed] = {}
-        self._evaluations: set[Feed] = set()
+        self._prefetchers: dict[str, Prefetcher] = {}
+        self._evaluations: set[Prefetcher] = set()
         self._anchored: set[str] = set()
         self._first_use: float | None = None
         self._finalizer = weakref.finalize(
-            self, _close, self._pid, self._link, self._feeds, self._evaluations
+            self, _close, self._pid, self._session, self._prefetchers, self._evaluations
         )
         reuse_large_buffers()
 
@@ -107,24 +109,26 @@ class DatasetConsumer:
     @property
     def meta(self) -> dict[str, Any]:
         """The stream's description. Blocks until a producer has given one."""
-        if self._link.meta is None:
+        if self._session.meta is None:
             self._check_usable()
-        return self._link.bind()
+        return self._session.bind()
 
     def get_batch(self, split: str = "train") -> Batch:
         """Return this rank's next batch, blocking for it. The tensors are the caller's to change."""
         if self._unconfirmed_place and dist.is_initialized():
             self._check_usable()
-        feed = self._feeds.get(split)
-        if feed is None or self._pid != os.getpid():
+        prefetcher = self._prefetchers.get(split)
+        if prefetcher is None or self._pid != os.getpid():
             controls = self._controls if check_split(split) == "train" else {}
-            feed = self._feeds[split] = self._open(split, self._starts[split], ENDLESS, controls)
+            prefetcher = self._prefetchers[split] = self._open(
+                split, self._starts[split], ENDLESS, controls
+            )
         try:
-            return feed.take()
+            return prefetcher.take()
         except Exception as error:
-            if feed.failed or isinstance(error, ControlsError):  # The next call then starts afresh.
+            if prefetcher.failed or isinstance(error, ControlsError):  # The next call then starts afresh.
                 self._starts[split] = self._position(split)
-                self._feeds.pop(split).close()
+                self._prefetchers.pop(split).close()
             raise
 
     def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
@@ -135,18 +139,18 @@ class DatasetConsumer:
         if split not in self._anchored:
             self._check_usable()
             # This cursor never moves, so the first files stay in place for the next evaluation.
-            self._link.open_cursor(split, range(self.rank, ENDLESS, self.world_size), {})
+            self._session.open_cursor(split, range(self.rank, ENDLESS, self.world_size), {})
             self._anchored.add(split)
-        feed = self._open(split, 0, count, {})
-        self._evaluations.add(feed)
+        prefetcher = self._open(split, 0, count, {})
+        self._evaluations.add(prefetcher)
         try:
-            while feed.next_batch < count:
+            while prefetcher.next_batch < count:
                 self._check_usable()
-                yield feed.take()
+                yield prefetcher.take()
         finally:
             if self._pid == os.getpid():
-                self._evaluations.discard(feed)
-                feed.close()
+                self._evaluations.discard(prefetcher)
+                prefetcher.close()
 
     def seek(self, split: str, index: int) -> None:
         """Make `index` the position of a split: rank `r` next receives batch `index + r`."""
@@ -182,42 +186,42 @@ class DatasetConsumer:
         """
         self._check_usable()
         saved = parse_state(state)
-        self._link.insist_on(saved if strict else None)
+        self._session.insist_on(saved if strict else None)
         self.steer(saved.controls)
         for split in SPLITS:
             self.seek(split, saved.positions.get(split, 0))
 
     def stats(self) -> dict[str, float]:
         """Return totals since the first request for a batch. `wait_s` is time blocked on files."""
-        wait_s = self._link.pace.seconds
+        wait_s = self._session.pace.seconds
         elapsed_s = 0.0 if self._first_use is None else perf_counter() - self._first_use
         return {
-            "batches": self._link.pace.batches,
-            **{key: self._link.counts[key] for key in ("files_read", "bytes_read", "damaged_files")},
+            "batches": self._session.pace.batches,
+            **{key: self._session.counts[key] for key in ("files_read", "bytes_read", "damaged_files")},
             "wait_s": wait_s,
             "elapsed_s": elapsed_s,
             "wait_share": wait_s / elapsed_s if elapsed_s else 0.0,
         }
 
     def _position(self, split: str) -> int:
-        feed = self._feeds.get(split)
-        return self._starts[split] if feed is None else feed.next_batch - self.rank
+        prefetcher = self._prefetchers.get(split)
+        return self._starts[split] if prefetcher is None else prefetcher.next_batch - self.rank
 
-    def _open(self, split: str, index: int, stop: int, controls: Mapping[str, Any]) -> Feed:
+    def _open(self, split: str, index: int, stop: int, controls: Mapping[str, Any]) -> Prefetcher:
         self._check_usable()
         batches = range(index + self.rank, stop, self.world_size)
-        feed = Feed(self._link, self._device, split, batches, controls)
+        prefetcher = Prefetcher(self._session, self._device, split, batches, controls)
         self._first_use = self._first_use or perf_counter()
-        return feed
+        return prefetcher
 
     def _restart(self, split: str, index: int) -> None:
         """Move a split. If it is in use, producers hear of the new position at once."""
         self._starts[split] = index
-        if (old := self._feeds.pop(split, None)) is not None:
+        if (old := self._prefetchers.pop(split, None)) is not None:
             try:
                 if not old.failed:
                     controls = self._controls if split == "train" else {}
-                    self._feeds[split] = self._open(split, index, ENDLESS, controls)
+                    self._prefetchers[split] = self._open(split, index, ENDLESS, controls)
             finally:
                 old.close()
 
@@ -238,13 +242,15 @@ class DatasetConsumer:
             self._unconfirmed_place = None
 
 
-def _close(pid: int, link: Link, feeds: dict[str, Feed], evaluations: set[Feed]) -> None:
+def _close(
+    pid: int, session: QueueSession, prefetchers: dict[str, Prefetcher], evaluations: set[Prefetcher]
+) -> None:
     if pid == os.getpid():
-        for feed in feeds.values():
-            feed.close(keep_cursor=True)
-        for feed in list(evaluations):
-            feed.close()
-        link.close()
+        for prefetcher in prefetchers.values():
+            prefetcher.close(keep_cursor=True)
+        for prefetcher in list(evaluations):
+            prefetcher.close()
+        session.close()
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

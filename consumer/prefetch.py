@@ -12,7 +12,7 @@ from ..common.format.files import FileFormat
 from ..common.protocol.cursors import batches_in_file
 from ..common.protocol.directory import GONE, Backoff, FileId
 from .device import Batch, Column, Device
-from .session import Link
+from .session import QueueSession
 
 log = logging.getLogger("batchspool")
 
@@ -32,15 +32,15 @@ class Share(NamedTuple):
 _NO_SHARE = Share(0, -1, [])
 
 
-class Feed:
+class Prefetcher:
     def __init__(
-        self, link: Link, device: Device, split: str, batches: range, controls: Mapping[str, Any]
+        self, session: QueueSession, device: Device, split: str, batches: range, controls: Mapping[str, Any]
     ) -> None:
         self.next_batch = batches.start
-        self._link, self._device, self._stride = link, device, batches.step
-        self._pace = link.pace
-        self._format = FileFormat.of(link.bind())
-        self._cursor, self._entry = link.open_cursor(split, batches, controls)
+        self._session, self._device, self._stride = session, device, batches.step
+        self._pace = session.pace
+        self._format = FileFormat.of(session.bind())
+        self._cursor, self._entry = session.open_cursor(split, batches, controls)
         self._next_to_read = batches.start
         self._shares: deque[Share] = deque()  # The thread adds and removes; the trainer only looks.
         self._share = _NO_SHARE
@@ -80,7 +80,7 @@ class Feed:
         self._share = _NO_SHARE
         self._shares.clear()
         if not keep_cursor:
-            self._link.close_cursor(self._entry)
+            self._session.close_cursor(self._entry)
 
     def _file_of(self, batch: int) -> FileId:
         return FileId(self._cursor.split, batch // self._format.num_batches, self._cursor.tag)
@@ -89,14 +89,14 @@ class Feed:
         with self._pace:
             if share := self._share_within(0):
                 return share
-            self._blocked = Backoff(longest_s=self._link.longest_pause_s)
+            self._blocked = Backoff(longest_s=self._session.longest_pause_s)
             self._wake.set()
             try:
                 if share := self._share_within(0.1):
                     return share
-                with self._link.waiting(self._file_of(self.next_batch)) as patience:
+                with self._session.waiting(self._file_of(self.next_batch)) as monitor:
                     while not share:
-                        patience.check()
+                        monitor.check()
                         share = self._share_within(0.1)
                     return share
             finally:
@@ -132,7 +132,7 @@ class Feed:
                     self._wake.wait((self._blocked or ahead).next_s())
         except BaseException as error:
             with self._changed:
-                queue = self._link.queue
+                queue = self._session.queue
                 self._error = queue.unusable(error) if isinstance(error, OSError) else error
                 self._changed.notify()
 
@@ -144,12 +144,12 @@ class Feed:
         if passed:
             # The cursor moves first: of two consumers that pass a file together, one sees both gone.
             self._cursor = self._cursor._replace(next_batch=position)
-            self._link.move_cursor(self._cursor, self._entry)
-            self._link.release(passed)
+            self._session.move_cursor(self._cursor, self._entry)
+            self._session.release(passed)
 
     def _read_next(self) -> bool:
         """Read the next file if it is there and sound."""
-        queue, per_file = self._link.queue, self._format.num_batches
+        queue, per_file = self._session.queue, self._format.num_batches
         file = self._file_of(self._next_to_read)
         if file.name not in self._listed:  # One listing serves for a whole backlog.
             self._listed = set(queue.names(file.split))
@@ -169,7 +169,7 @@ class Feed:
                 return False
             raise
         self._failures = 0
-        self._link.counts.update(files_read=1, bytes_read=sum(tensor.nbytes for tensor in tensors))
+        self._session.counts.update(files_read=1, bytes_read=sum(tensor.nbytes for tensor in tensors))
         self._next_to_read = batches[-1] + self._stride
         share = Share(batches.start, batches[-1], self._device.columns(self._format.fields, tensors))
         with self._changed:
@@ -178,8 +178,8 @@ class Feed:
         return True
 
     def _discard(self, file: FileId, error: DamagedFileError) -> None:
-        path = self._link.queue.path(file)
-        self._link.counts["damaged_files"] += 1
+        path = self._session.queue.path(file)
+        self._session.counts["damaged_files"] += 1
         self._failures += 1
         if self._failures >= MAX_FAILURES:
             raise DamagedFileError(

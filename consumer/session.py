@@ -10,7 +10,7 @@ from typing import Any
 from ..common.errors import StreamMismatchError
 from ..common.filesystem import remove
 from ..common.format import records
-from ..common.format.meta import card_of, read_meta, same_edition
+from ..common.format.meta import info_of, read_meta, same_build
 from ..common.format.stream import Stream, differences, tag_of
 from ..common.protocol.cursors import Cursor, list_cursors, window
 from ..common.protocol.directory import CURSORS, REFUSED, Backoff, FileId, QueueDir
@@ -18,10 +18,10 @@ from ..common.protocol.entries import Entry
 from ..common.protocol.failures import clear_notes
 from ..common.protocol.members import FEW, Member, Roster, State, largest, present
 from .state import SavedState
-from .waiting import Patience
+from .waiting import WaitMonitor
 
 
-class Link:
+class QueueSession:
     def __init__(
         self,
         queue: QueueDir,
@@ -71,18 +71,18 @@ class Link:
         """Return the stream's description, waiting until one can be trusted."""
         if self.meta is None:
             backoff, is_due = Backoff(shortest_s=0.005, longest_s=self.longest_pause_s), True
-            with self.waiting(None) as patience:
+            with self.waiting(None) as monitor:
                 while (meta := self._trusted_meta(even_unserved=is_due)) is None:
-                    is_due = patience.check()
+                    is_due = monitor.check()
                     time.sleep(backoff.next_s())
             self._check_expectations(meta)
             with self._writing():
-                self._member.announce(State.BOUND, card_of(meta))
+                self._member.announce(State.BOUND, info_of(meta))
             self.meta = meta
         return self.meta
 
     @contextmanager
-    def waiting(self, file: FileId | None) -> Iterator[Patience]:
+    def waiting(self, file: FileId | None) -> Iterator[WaitMonitor]:
         """Wait for a file or for `meta.pkl`. The producers hear of it if that lasts."""
         entry = Entry(self.queue, CURSORS, f"{self._member.id}.waits", b"")
 
@@ -92,13 +92,13 @@ class Link:
                 entry.show(".".join(map(str, [next(self._serials), *(file or ())])))
 
         try:
-            yield Patience(self.queue, self.roster, self.meta, file, self._timeout_s, remind)
+            yield WaitMonitor(self.queue, self.roster, self.meta, file, self._timeout_s, remind)
         finally:
             entry.close()
 
     def _producers(self) -> list[Mapping[str, Any]]:
         peers = self.roster.look(max_age_s=0).values()
-        return [peer.card for peer in peers if peer.serving and peer.alive and peer.card]
+        return [peer.info for peer in peers if peer.serving and peer.alive and peer.info]
 
     def _trusted_meta(self, *, even_unserved: bool) -> dict[str, Any] | None:
         producers, named, saved = self._producers(), self._named, self._saved
@@ -108,7 +108,7 @@ class Link:
         if meta is None:
             return None
         if producers:
-            return meta if any(same_edition(meta, producer) for producer in producers) else None
+            return meta if any(same_build(meta, producer) for producer in producers) else None
         if named and (named.fingerprint != meta["fingerprint"] or named.code not in (None, meta["code"])):
             return None
         return None if saved and saved.objection(meta) else meta

@@ -36,7 +36,7 @@ class SavedState(Settings):
         return {check_split(split): check_index(index, split) for split, index in positions.items()}
 
     def objection(self, served: Mapping[str, Any]) -> str | None:
-        """Return why this state cannot go on with the stream of a meta or a card, if it cannot."""
+        """Return why this state cannot go on with the stream of a meta or a member's info, if it cannot."""
         ours, theirs = dict(self.stream), served["stream"]
         if self.format_version == 1:  # Mending how files are read has changed some settings.
             for key, former in served.get("format_1_stream", {}).items():

@@ -18,7 +18,7 @@ QUIET_S = 3.0
 REPEAT_S = 60.0
 
 
-class Patience:
+class WaitMonitor:
     """One wait, for `file` or, without one, for the stream's description.
 
     `remind` tells the producers of it.
@@ -86,13 +86,13 @@ class Patience:
         is_steered = self._file.tag != tag_of(self._meta["fingerprint"], {})
         if is_steered and (rejection := read_note(self._queue, tag=self._file.tag)) is not None:
             raise ControlsError(rejection)
-        cards = [peer.card for peer in producers if peer.serving and peer.card]
+        infos = [peer.info for peer in producers if peer.serving and peer.info]
         ours = (self._meta["fingerprint"], self._meta["contract"])
-        causes = [changed_batches(self._meta, card, "this trainer", "the queue") for card in cards]
-        if cards and (
-            all(causes) or all((card["fingerprint"], card["contract"]) != ours for card in cards)
+        causes = [changed_batches(self._meta, info, "this trainer", "the queue") for info in infos]
+        if infos and (
+            all(causes) or all((info["fingerprint"], info["contract"]) != ours for info in infos)
         ):
-            found = differences(self._meta["stream"], cards[0]["stream"], "this trainer", "the queue")
+            found = differences(self._meta["stream"], infos[0]["stream"], "this trainer", "the queue")
             raise StreamMismatchError(
                 f"{self._queue} now serves another stream: "
                 f"{found or causes[0] or 'its batch schema or vocabulary differs'}. "

@@ -46,7 +46,7 @@ def load_provider(config: Config) -> DataProviderBase:
 
 
 def start(cls: type[DataProviderBase], settings: DataProviderBase.Config) -> DataProviderBase:
-    with blame(cls, "while starting"), global_generators_kept():
+    with wrap_provider_errors(cls, "while starting"), global_generators_kept():
         seed_all(settings.seed, "init", 0)
         return cls(settings)
 
@@ -58,7 +58,7 @@ def stream_of(config: Config) -> Stream:
 
 
 @contextmanager
-def blame(provider: type, activity: str) -> Iterator[None]:
+def wrap_provider_errors(provider: type, activity: str) -> Iterator[None]:
     """Turn an exception from a provider's own code into a `ProviderError` that shows it."""
     try:
         yield
@@ -73,7 +73,7 @@ def build(
     provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]
 ) -> dict[str, torch.Tensor]:
     """Build a file, and say of any failure whether the controls or the provider are at fault."""
-    with blame(type(provider), f"on {split} file {file_idx}"):
+    with wrap_provider_errors(type(provider), f"on {split} file {file_idx}"):
         try:
             return provider.build_file(split, file_idx, controls)
         except (ValueError, LookupError, TypeError, FileNotFoundError, IsADirectoryError) as error:

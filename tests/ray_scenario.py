@@ -51,7 +51,7 @@ def launch(*options):
 
 
 def serving(roster=Roster(QueueDir("queue"))):  # noqa: B008
-    return {p.card["pid"] for p in roster.look().values() if p.serving and p.alive and p.card}
+    return {p.info["pid"] for p in roster.look().values() if p.serving and p.alive and p.info}
 
 
 head, other = node("--head", "--port=6379", "--include-dashboard=false"), node(f"--address={ADDRESS}")

@@ -32,11 +32,11 @@ def die_at_write(count):
 
         return call
 
-    def arm(self, original=scheduling.Doorbell.busy):  # Once it has published its first file.
-        scheduling.Doorbell.busy = original
+    def arm(self, original=scheduling.CursorWatcher.busy):  # Once it has published its first file.
+        scheduling.CursorWatcher.busy = original
         files._Sink.write, os.rename = fatal(files._Sink.write), fatal(os.rename)
 
-    scheduling.Doorbell.busy = arm
+    scheduling.CursorWatcher.busy = arm
 
 
 def stop_midway(queue, results):

@@ -22,14 +22,14 @@ def inherit(
     while any(peer.serving and peer.alive is None for peer in roster.look().values()):
         time.sleep(0.2)  # Another host's heartbeat has to be seen to move.
     offers = {
-        str(peer): peer.card
+        str(peer): peer.info
         for peer in roster.look().values()
-        if peer.serving and peer.alive and peer.card and "train" in peer.card
+        if peer.serving and peer.alive and peer.info and "train" in peer.info
     }
     (first, offer), *others = offers.items() or [("", meta)]
     for other, rival in others:
         tables = (
-            {f"train.{k}": v for k, v in {**card["train"], **table}.items()} for card in (offer, rival)
+            {f"train.{k}": v for k, v in {**info["train"], **table}.items()} for info in (offer, rival)
         )
         if found := differences(next(tables), next(tables), f"the {first}", f"the {other}"):
             raise ConfigError(f"the producers disagree: {found}. Give the trainer a CONFIG of its own.")

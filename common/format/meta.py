@@ -42,7 +42,7 @@ def write_meta(queue: QueueDir, meta: Mapping[str, Any], owner: str) -> None:
     queue.publish(records.encode(record), path, owner)
 
 
-def card_of(meta: Mapping[str, Any]) -> dict[str, Any]:
+def info_of(meta: Mapping[str, Any]) -> dict[str, Any]:
     """Return the part of `meta` that a process shows to the others."""
     keys = ("fingerprint", "stream", "contract", "code", "first_files", "max_backlog_files")
     more = ("made_with", "format_1_stream", "name", "train", "max_backlog_bytes", "file_bytes")
@@ -52,7 +52,7 @@ def card_of(meta: Mapping[str, Any]) -> dict[str, Any]:
 def changed_batches(
     ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str
 ) -> str | None:
-    """Return the likely cause if two metas, cards or states have other first files under the same settings.
+    """Return the likely cause if two metas, infos or states have other first files under the same settings.
 
     There is nothing to compare if either is inexact, or lacks `made_with`, as those of format 1 do.
     """
@@ -72,6 +72,6 @@ def changed_batches(
     )
 
 
-def same_edition(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Say whether two metas or cards describe one stream made by the same code."""
+def same_build(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """Say whether two metas or infos describe one stream made by the same code."""
     return all(one[key] == other[key] for key in ("fingerprint", "contract", "code", "first_files"))

@@ -1,6 +1,6 @@
 """Who is using a queue, and who is still alive.
 
-Each process shows one entry, `<id>.<heartbeat>.<state>.<pace>`, whose content is its *card*. It is alive
+Each process shows one entry, `<id>.<heartbeat>.<state>.<pace>`, whose content is its *info*. It is alive
 if it is seen to hold that entry's lock, or to move its heartbeat. Timestamps are never compared, so clocks
 may differ. A wrong verdict costs time and never changes what a stream delivers.
 
@@ -92,31 +92,31 @@ class Pace:
 class Member:
     """This process's presence. A thread moves the heartbeat and puts vanished entries back.
 
-    A `shy` member creates nothing until somebody else has set the queue up.
+    Without `create_queue`, a member creates nothing until somebody else has set the queue up.
     """
 
-    def __init__(self, queue: QueueDir, state: State, *, shy: bool = False) -> None:
+    def __init__(self, queue: QueueDir, state: State, *, create_queue: bool = True) -> None:
         # The time comes first only so that the earlier of two rivals usually wins.
         self.id = f"{time.time_ns() // 10**6:012x}{secrets.token_hex(4)}"
         self.pace = Pace()
         self.entries: set[Entry] = set()
-        self._queue, self._state, self._shy = queue, state, shy
-        self._card: Mapping[str, Any] = {}
+        self._queue, self._state, self._may_write = queue, state, create_queue
+        self._info: Mapping[str, Any] = {}
         folder = TRAINERS if state == State.WAITING else MEMBERS
-        self._entry = Entry(queue, folder, self.id, self._encoded_card)
-        self._card_changed = False
+        self._entry = Entry(queue, folder, self.id, self._encoded_info)
+        self._info_changed = False
         self._beats = 0
         self._mutex = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._live, name="batchspool-heartbeat", daemon=True)
         self._thread.start()
 
-    def announce(self, state: State, card: Mapping[str, Any] | None = None) -> None:
+    def announce(self, state: State, info: Mapping[str, Any] | None = None) -> None:
         """Show a new state at once. If this raises `OSError`, the heartbeat keeps trying."""
         with self._mutex:
-            self._state, self._shy = state, False
-            if card is not None:
-                self._card, self._card_changed = card, True
+            self._state, self._may_write = state, True
+            if info is not None:
+                self._info, self._info_changed = info, True
             self._beat()
 
     def close(self) -> None:
@@ -130,25 +130,26 @@ class Member:
             with suppress(OSError):
                 entry.restore()
 
-    def _encoded_card(self, locked: bool) -> bytes:
+    def _encoded_info(self, locked: bool) -> bytes:
         domain = lock_domain(self._queue) if locked else None
         return records.encode(
-            {**self._card, "host": socket.gethostname(), "pid": os.getpid(), "lock_domain": domain}
+            {**self._info, "host": socket.gethostname(), "pid": os.getpid(), "lock_domain": domain}
         )
 
     def _beat(self) -> bool:
         """Move the heartbeat, and return whether the entry had to be written."""
         self._beats += 1
         pace = "-".join(str(round(1000 * figure)) for figure in self.pace.sample())
-        anew, self._card_changed = self._card_changed, False
+        anew, self._info_changed = self._info_changed, False
         return self._entry.show(f"{self._beats:012d}.{self._state}.{pace}", anew=anew)
 
     def _live(self) -> None:
         while not self._closed.wait(HEARTBEAT_S):
             was_lost = True
             with suppress(OSError), self._mutex:
-                self._shy = self._shy and not (self._queue.exists() and MEMBERS in self._queue.names())
-                was_lost = not self._shy and self._beat()
+                queue = self._queue
+                self._may_write = self._may_write or (queue.exists() and MEMBERS in queue.names())
+                was_lost = self._may_write and self._beat()
             # Whatever took this entry has probably taken the others. Otherwise they are checked in turn.
             if entries := list(self.entries):
                 self.restore(entries if was_lost else [entries[self._beats % len(entries)]])
@@ -164,9 +165,9 @@ class Peer:
     state: State
     changed_at: float
     moved: bool = False
-    card: Mapping[str, Any] | None = None
+    info: Mapping[str, Any] | None = None
     examined: bool = False
-    """The last look tried to read its card. In a crowd, most are not."""
+    """The last look tried to read its info. In a crowd, most are not."""
     damaged: bool = False
     locked: bool | None = None
     probed_at: float = float("-inf")
@@ -198,7 +199,7 @@ class Peer:
 
     def __str__(self) -> str:
         role = "trainer" if self.is_trainer else "producer"
-        return f"{role} (pid {self.card['pid']} on {self.card['host']})" if self.card else role
+        return f"{role} (pid {self.info['pid']} on {self.info['host']})" if self.info else role
 
 
 class Roster:
@@ -232,12 +233,12 @@ class Roster:
                 listed = self._list(folder, now, watching)
                 quota = 1 if self._just_one else len(listed) if everyone or len(listed) <= FEW else 2
                 for peer in sorted(listed, key=_least_telling):
-                    # A producer's card says how large the backlog is, on which all of them must agree.
-                    needs_card = peer.card is None and peer.serving and not self._just_one
-                    peer.examined = quota > 0 or peer.late or needs_card
+                    # A producer's info says how large the backlog is, on which all of them must agree.
+                    needs_info = peer.info is None and peer.serving and not self._just_one
+                    peer.examined = quota > 0 or peer.late or needs_info
                     if not peer.examined:
                         peer.locked, peer.probed_at = peer.locked and None, float("-inf")
-                    elif peer.card is None or now - peer.probed_at >= max_age_s:
+                    elif peer.info is None or now - peer.probed_at >= max_age_s:
                         with suppress(OSError):  # Renamed since the listing; the next look will do.
                             self._probe(peer)
                             peer.probed_at = now
@@ -255,7 +256,7 @@ class Roster:
             peer = self._peers.get(match[1]) or Peer(match[1], folder, name, state, now)
             peer.batches_per_s, peer.time_share = int(match[3]) / 1000, int(match[4]) / 1000
             if peer.state != state:
-                peer.state, peer.card = state, None
+                peer.state, peer.info = state, None
             if peer.name != name:
                 # After a long gap the move may itself be long past, and proves nothing.
                 peer.name, peer.changed_at, peer.moved = name, now, watching
@@ -265,11 +266,11 @@ class Roster:
 
     def _probe(self, peer: Peer) -> None:
         path = self._queue.path(peer.folder, peer.name)
-        if peer.card is None:
-            peer.card = records.read(path)
-            peer.damaged = peer.card is None
+        if peer.info is None:
+            peer.info = records.read(path)
+            peer.damaged = peer.info is None
             self._domain = self._domain or lock_domain(self._queue)
-        if peer.card and peer.card["lock_domain"] == self._domain:
+        if peer.info and peer.info["lock_domain"] == self._domain:
             with open(path, "rb", buffering=0) as file:
                 taken = lock(file, shared=True)
             peer.locked = None if taken is None else not taken
@@ -277,7 +278,7 @@ class Roster:
 
 def _least_telling(peer: Peer) -> tuple[bool, ...]:
     """Put first the members that have a stream and are seen to live, and of those the ones already read."""
-    return not (peer.serving or peer.state == State.BOUND), not peer.alive, peer.card is None
+    return not (peer.serving or peer.state == State.BOUND), not peer.alive, peer.info is None
 
 
 def present(peers: Mapping[str, Peer], owner: str) -> bool:
@@ -287,5 +288,5 @@ def present(peers: Mapping[str, Peer], owner: str) -> bool:
 
 def largest(peers: Mapping[str, Peer], meta: Mapping[str, Any], key: str) -> int:
     """Return the largest value that any serving producer has for a key, or else the one in `meta`."""
-    cards = (peer.card for peer in peers.values() if peer.serving and peer.alive is not False)
-    return int(max((card[key] for card in cards if card and key in card), default=meta[key]))
+    infos = (peer.info for peer in peers.values() if peer.serving and peer.alive is not False)
+    return int(max((info[key] for info in infos if info and key in info), default=meta[key]))

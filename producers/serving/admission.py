@@ -6,7 +6,7 @@ from typing import Any
 
 from ...common.errors import StreamMismatchError
 from ...common.filesystem import remove
-from ...common.format.meta import card_of, changed_batches, read_meta, same_edition, write_meta
+from ...common.format.meta import changed_batches, info_of, read_meta, same_build, write_meta
 from ...common.format.stream import differences
 from ...common.protocol.cursors import list_cursors
 from ...common.protocol.directory import CURSORS, SPLITS, Backoff, QueueDir
@@ -17,14 +17,14 @@ from ...common.protocol.members import Member, Peer, Roster, State, present
 def join(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> None:
     """Make the queue this stream's, or raise `StreamMismatchError` and leave it as it is."""
     # Announce, then look: of two rivals that start together, at least one sees the other.
-    member.announce(State.JOINING, card_of(meta))
+    member.announce(State.JOINING, info_of(meta))
     backoff = Backoff(shortest_s=0.05, longest_s=0.25)
     while _must_wait(queue, member, roster, meta):
         time.sleep(backoff.next_s())
     old = read_meta(queue)
     peers = roster.look()
     # Without meta.pkl, only a live producer can vouch for the code that built the files.
-    current = same_edition(old, meta) if old else any(p.serving and p.alive for p in peers.values())
+    current = same_build(old, meta) if old else any(p.serving and p.alive for p in peers.values())
     if not current:
         for split in SPLITS:
             for file in queue.files(split):
@@ -43,7 +43,7 @@ def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[st
     for peer in roster.look(max_age_s=0).values():
         if peer.id == member.id or peer.alive is False:
             continue
-        if peer.card is None:
+        if peer.info is None:
             undecided |= peer.examined and not peer.damaged and not peer.silent
         elif objection := conflict(peer, meta):
             # Between two that are still joining, the later gives way.
@@ -55,17 +55,17 @@ def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[st
 
 def conflict(peer: Peer, meta: Mapping[str, Any]) -> str | None:
     """Return why this stream cannot share a queue with `peer`, if it cannot."""
-    card = peer.card
-    if card is None or "fingerprint" not in card:
+    info = peer.info
+    if info is None or "fingerprint" not in info:
         return None
     advice = "Stop it first, or use another --queue."
-    if card["fingerprint"] != meta["fingerprint"]:
-        found = differences(meta["stream"], card["stream"], "this config", "the queue")
+    if info["fingerprint"] != meta["fingerprint"]:
+        found = differences(meta["stream"], info["stream"], "this config", "the queue")
         return f"a {peer} is using it for another stream: {found}. {advice}"
-    if card["contract"] != meta["contract"]:
+    if info["contract"] != meta["contract"]:
         return f"the batch schema or the vocabulary has changed since a {peer} started. {advice}"
-    if cause := changed_batches(meta, card, "this producer", "that process"):
+    if cause := changed_batches(meta, info, "this producer", "that process"):
         return f"the same settings gave other batches for a running {peer}: {cause}. {advice}"
-    if card["code"] != meta["code"] and peer.state != State.BOUND:
+    if info["code"] != meta["code"] and peer.state != State.BOUND:
         return f"a {peer} is running another version of the provider's code. {advice}"
     return None

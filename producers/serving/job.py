@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...common.errors import StreamMismatchError
-from ...common.format.meta import card_of, changed_batches
+from ...common.format.meta import changed_batches, info_of
 from ...common.format.stream import differences
 from ..sources.contents import Snapshot, begin_snapshot
 
 
 class Job(NamedTuple):
-    card: dict[str, Any]
+    info: dict[str, Any]
     snapshot: Snapshot
 
 
@@ -32,10 +32,10 @@ class JobWorker:
 
     def approve(self, meta: Mapping[str, Any]) -> None:
         if self._job is None:
-            self._hand_on(Job(card_of(meta), self._snapshot))
+            self._hand_on(Job(info_of(meta), self._snapshot))
             return
-        card, sides = self._job.card, ("this worker", "the job")
-        found = differences(meta["stream"], card["stream"], *sides) or changed_batches(meta, card, *sides)
+        info, sides = self._job.info, ("this worker", "the job")
+        found = differences(meta["stream"], info["stream"], *sides) or changed_batches(meta, info, *sides)
         if found:
             raise StreamMismatchError(
                 f"the data has changed since the job began: {found}. Put it back, or start the job again."

@@ -14,16 +14,16 @@ from ...common.config import Config
 from ...common.errors import ConfigError, ProviderError, StreamMismatchError
 from ...common.filesystem import remove
 from ...common.format.files import reuse_large_buffers
-from ...common.format.meta import META, read_meta, same_edition, write_meta
+from ...common.format.meta import META, read_meta, same_build, write_meta
 from ...common.protocol.directory import FAILURES, FULL, REFUSED, SPLITS, QueueDir
 from ...common.protocol.failures import DISK, leave_note, list_notes
 from ...common.protocol.members import Member, Roster, State
 from ..base import DataProviderBase
 from ..registry import load_provider
 from .admission import conflict, join
-from .preflight import Trial, try_out
+from .preflight import Preflight, run_preflight
 from .publishing import DiskTooSmallError, Publisher, Report
-from .scheduling import FAR, Demand, Doorbell, Survey
+from .scheduling import FAR, CursorWatcher, Scheduler, Survey
 
 log = logging.getLogger("batchspool")
 
@@ -64,21 +64,21 @@ def produce(
             "its own."
         )
     directory = QueueDir(queue)
-    member, roster = Member(directory, State.PREPARING, shy=True), Roster(directory)
+    member, roster = Member(directory, State.PREPARING, create_queue=False), Roster(directory)
     loop = None
     try:
-        trial = try_out(load_provider(source) if isinstance(source, Config) else source)
-        trial.meta["name"] = source.name if isinstance(source, Config) else trial.meta["provider"]
-        trial.meta["train"] = to_jsonable_python(source.train) if isinstance(source, Config) else {}
+        preflight = run_preflight(load_provider(source) if isinstance(source, Config) else source)
+        preflight.meta["name"] = source.name if isinstance(source, Config) else preflight.meta["provider"]
+        preflight.meta["train"] = to_jsonable_python(source.train) if isinstance(source, Config) else {}
         if supervisor:
-            supervisor.approve(trial.meta)
+            supervisor.approve(preflight.meta)
 
         def tell(activity: str, limit_s: float) -> None:
             report(activity)
             if supervisor:
                 supervisor.expect(activity, limit_s)
 
-        loop = _Loop(trial, directory, member, roster, tell)
+        loop = _Loop(preflight, directory, member, roster, tell)
         loop.run(stop or threading.Event())
     except DiskTooSmallError as error:
         leave_note(directory, member.id, str(error), tag=DISK)
@@ -95,16 +95,16 @@ def produce(
 class _Loop:
     def __init__(
         self,
-        trial: Trial,
+        preflight: Preflight,
         queue: QueueDir,
         member: Member,
         roster: Roster,
         report: Report,
     ) -> None:
-        self._meta, self._report = trial.meta, report
+        self._meta, self._report = preflight.meta, report
         self._queue, self._member, self._roster = queue, member, roster
-        self._demand = Demand(queue, roster, trial.meta)
-        self._publisher = Publisher(trial, queue, member, self._demand, report)
+        self._scheduler = Scheduler(queue, roster, preflight.meta)
+        self._publisher = Publisher(preflight, queue, member, self._scheduler, report)
         self._joined = self._warned_of_window = self._told_of_trouble = False
         self._trouble_since: float | None = None
         self._upkeep_at = self._survey_at = 0.0
@@ -113,20 +113,20 @@ class _Loop:
 
     def run(self, stop: threading.Event) -> None:
         reuse_large_buffers()
-        doorbell = Doorbell(self._queue)
+        watcher = CursorWatcher(self._queue)
         try:
             while not stop.is_set():
                 try:
                     worked = self._step()
                 except OSError as error:
-                    self._endure(error)
+                    self._retry_io(error)
                     continue
                 if worked:
-                    doorbell.busy()
+                    watcher.busy()
                 else:
-                    doorbell.wait()
+                    watcher.wait()
         finally:
-            doorbell.close()
+            watcher.close()
 
     def _step(self) -> bool:
         if not self._joined:
@@ -135,10 +135,10 @@ class _Loop:
             join(self._queue, self._member, self._roster, self._meta)
             self._joined = True
             self._report("", 0)
-        if time.monotonic() < self._survey_at and not self._demand.has_moved():
+        if time.monotonic() < self._survey_at and not self._scheduler.has_moved():
             return False
         self._survey_at = 0.0
-        survey = self._demand.survey()
+        survey = self._scheduler.survey()
         if time.monotonic() > self._upkeep_at:
             self._check_company(survey)
             self._keep_notes()
@@ -173,7 +173,7 @@ class _Loop:
 
     def _keep_notes(self) -> None:
         for name, tag in list_notes(self._queue).items():
-            if tag is not None and tag not in self._demand.controls:
+            if tag is not None and tag not in self._scheduler.controls:
                 remove(self._queue.path(FAILURES, name))
 
     def _keep_meta(self) -> None:
@@ -184,11 +184,11 @@ class _Loop:
             stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
         if stamp is None or stamp != self._checked_meta:
             found = read_meta(self._queue)
-            if found is None or not same_edition(found, self._meta):
+            if found is None or not same_build(found, self._meta):
                 write_meta(self._queue, self._meta, self._member.id)
             self._checked_meta = stamp
 
-    def _endure(self, error: OSError) -> None:
+    def _retry_io(self, error: OSError) -> None:
         """Wait out a full disk or a queue that is being deleted."""
         if error.errno in REFUSED:
             raise self._queue.unusable(error) from None

@@ -28,7 +28,7 @@ from ..base import DataProviderBase
 from ..columns import as_values
 from ..fingerprint import classes_of
 from ..plugins import users_classes
-from ..registry import blame, start
+from ..registry import start, wrap_provider_errors
 
 Tensors = dict[str, torch.Tensor]
 
@@ -37,7 +37,7 @@ LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 """Their versions are recorded, to name a likely cause if the batches ever change."""
 
 
-class Trial(NamedTuple):
+class Preflight(NamedTuple):
     provider: DataProviderBase
     meta: dict[str, Any]
     firsts: dict[str, Tensors]
@@ -45,10 +45,10 @@ class Trial(NamedTuple):
     build_s: float
 
 
-def try_out(provider: DataProviderBase) -> Trial:
+def run_preflight(provider: DataProviderBase) -> Preflight:
     """Build the first files, and raise `ProviderError` if anything is amiss."""
     config = provider.config
-    with blame(type(provider), "on its first files"):
+    with wrap_provider_errors(type(provider), "on its first files"):
         own = _checked_meta(provider)
         started = time.monotonic()
         # Cloned, since a provider may build every file in the same buffers.
@@ -91,7 +91,7 @@ def try_out(provider: DataProviderBase) -> Trial:
         "format_1_stream": former,
     }
     _check_round_trip(FileFormat.of(meta), firsts["train"])
-    return Trial(provider, meta, firsts, build_s)
+    return Preflight(provider, meta, firsts, build_s)
 
 
 def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:
@@ -129,7 +129,6 @@ def _check_round_trip(layout: FileFormat, tensors: Tensors) -> None:
         layout.read(draft.name, file, range(layout.num_batches))
 
 
-Tensors = Mapping[str, torch.Tensor]
 Arrays = dict[str, NDArray[Any]]
 
 _REMEDY = (

@@ -18,8 +18,8 @@ from ...common.protocol.directory import FULL, FileId, QueueDir
 from ...common.protocol.failures import leave_note, list_notes
 from ...common.protocol.members import Member
 from ..registry import build
-from .preflight import Tensors, Trial
-from .scheduling import AWAITED, FAR, Demand, Survey
+from .preflight import Preflight, Tensors
+from .scheduling import AWAITED, FAR, Scheduler, Survey
 
 log = logging.getLogger("batchspool")
 
@@ -90,21 +90,21 @@ Report = Callable[[str, float], None]
 
 class Publisher:
     def __init__(
-        self, trial: Trial, queue: QueueDir, member: Member, demand: Demand, report: Report
+        self, preflight: Preflight, queue: QueueDir, member: Member, scheduler: Scheduler, report: Report
     ) -> None:
-        self._provider, self._format = trial.provider, FileFormat.of(trial.meta)
-        self._queue, self._owner, self._demand, self._report = queue, member.id, demand, report
+        self._provider, self._format = preflight.provider, FileFormat.of(preflight.meta)
+        self._queue, self._owner, self._scheduler, self._report = queue, member.id, scheduler, report
         self._pace = member.pace
-        self._firsts = {FileId(split, 0, demand.plain_tag): t for split, t in trial.firsts.items()}
+        self._firsts = {FileId(split, 0, scheduler.plain_tag): t for split, t in preflight.firsts.items()}
         self._unwritten: dict[FileId, Tensors] = {}  # The last build, while there is no room for it.
-        self._build_s = self._longest_s = trial.build_s
-        self.space = Space(queue, trial.meta["file_bytes"])
-        trial.firsts.clear()
+        self._build_s = self._longest_s = preflight.build_s
+        self.space = Space(queue, preflight.meta["file_bytes"])
+        preflight.firsts.clear()
 
     def publish_next(self, survey: Survey) -> bool:
         """Try the most urgent file that is free, or else one whose claim is overdue. Say if any was."""
         files, stale_at = survey.missing, time.monotonic() + BURST_SURVEYS * survey.cost_s
-        if any(file.tag != self._demand.plain_tag for file in files):
+        if any(file.tag != self._scheduler.plain_tag for file in files):
             rejected = set(list_notes(self._queue).values())
             files = [file for file in files if file.tag not in rejected]
         free = (file for file in files if file not in survey.claims)
@@ -127,7 +127,7 @@ class Publisher:
         return worked
 
     def _is_overdue(self, claim: str) -> bool:
-        return self._demand.age_s(claim) > OVERDUE_S + OVERDUE_BUILDS * self._build_s
+        return self._scheduler.age_s(claim) > OVERDUE_S + OVERDUE_BUILDS * self._build_s
 
     def _publish(self, file: FileId, survey: Survey) -> None:
         queue, started = self._queue, time.monotonic()
@@ -149,7 +149,7 @@ class Publisher:
                 if tensors is None:
                     return
                 self._unwritten = {file: tensors}
-                self._format.write(target, file, tensors, self._demand.controls[file.tag])
+                self._format.write(target, file, tensors, self._scheduler.controls[file.tag])
                 size = target.tell()
             os.rename(draft, queue.path(file))
             self._unwritten.clear()
@@ -166,7 +166,7 @@ class Publisher:
         """Return a file's tensors, or None if the provider rejects its controls."""
         self._unwritten.clear()  # A provider may build every file in the same buffers.
         try:
-            return build(self._provider, file.split, file.file_idx, self._demand.controls[file.tag])
+            return build(self._provider, file.split, file.file_idx, self._scheduler.controls[file.tag])
         except ControlsError as error:
             leave_note(self._queue, self._owner, str(error), tag=file.tag)
             return None

@@ -51,7 +51,7 @@ class Survey:
     cost_s: float
 
 
-class Demand:
+class Scheduler:
     def __init__(self, queue: QueueDir, roster: Roster, meta: Mapping[str, Any]) -> None:
         self._queue, self._roster, self._meta = queue, roster, meta
         self.plain_tag = tag_of(meta["fingerprint"], {})
@@ -181,19 +181,19 @@ class Demand:
         return claims
 
 
-class Doorbell(FileSystemEventHandler):
+class CursorWatcher(FileSystemEventHandler):
     """Events come only from this host, and not at all past inotify's limits, so waits are also timed."""
 
     def __init__(self, queue: QueueDir) -> None:
         self._folder = queue.path(CURSORS)
-        self._rung = threading.Event()
+        self._moved = threading.Event()
         self._backoff = Backoff(longest_s=0.5, share=1 / 4)
         self._may_have_changed = True
         self._observer: BaseObserver | None = None
         self._watched: int | None = None
 
     def on_any_event(self, event: FileSystemEvent) -> None:
-        self._rung.set()
+        self._moved.set()
 
     def busy(self) -> None:
         """Note that there was work, so that the next waits are short."""
@@ -207,8 +207,8 @@ class Doorbell(FileSystemEventHandler):
             self._may_have_changed = False
             with suppress(OSError):
                 self._watch()
-        self._rung.wait(pause_s)
-        self._rung.clear()
+        self._moved.wait(pause_s)
+        self._moved.clear()
 
     def close(self) -> None:
         if self._observer is not None:

@@ -66,7 +66,7 @@ class Child:
         """For `wait`: one of these is ready once the child has ended or is about to."""
         return [self._errors, self.process.sentinel]
 
-    def obituary(self) -> BatchspoolError:
+    def cause_of_death(self) -> BatchspoolError:
         """Wait for the end, and return its cause."""
         wait(self.endings)
         try:
@@ -120,8 +120,8 @@ class _Worker(Child):
             self.process.join(0.1)
             self.process.kill()
 
-    def obituary(self) -> BatchspoolError:
-        error = super().obituary()
+    def cause_of_death(self) -> BatchspoolError:
+        error = super().cause_of_death()
         self.news.close()
         if self.hung_s is None:
             return error
@@ -142,7 +142,7 @@ def _work(
     produce(config, queue, supervisor=JobWorker(job, news.send, expect))
 
 
-class _Team:
+class _Workers:
     """The workers of one job. A slot holds a worker, or the time at which to start one there."""
 
     def __init__(self, config: Config, queue: str, count: int) -> None:
@@ -158,7 +158,7 @@ class _Team:
     def workers(self) -> list[_Worker]:
         return [worker for worker in self._slots if isinstance(worker, _Worker)]
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Start, watch and bury workers, for a quarter of a second at most."""
         for slot, due in enumerate(self._slots):
             if not isinstance(due, _Worker) and due <= time.monotonic():
@@ -177,13 +177,13 @@ class _Team:
             if worker.activity != STARTING:
                 self.has_served, self._failed_starts[slot] = True, 0
             if any(end in ended for end in worker.endings):
-                self._slots[slot] = now + self._bury(worker, slot)
+                self._slots[slot] = now + self._handle_death(worker, slot)
             else:
                 worker.end_if_hung(elapsed_s)
 
-    def _bury(self, worker: _Worker, slot: int) -> float:
+    def _handle_death(self, worker: _Worker, slot: int) -> float:
         """Return how long to wait before replacing a dead worker, or raise if that is pointless."""
-        error, activity = worker.obituary(), worker.activity
+        error, activity = worker.cause_of_death(), worker.activity
         if activity == STARTING:
             if not self.has_served and worker.process.exitcode == 1:
                 raise error
@@ -208,10 +208,10 @@ def supervise(config: Config, queue: str, count: int, tick: Callable[[], None]) 
 
     Once one is serving, `tick` is called a few times a second.
     """
-    team = _Team(config, queue, count)
+    team = _Workers(config, queue, count)
     try:
         while True:
-            team.tend()
+            team.poll()
             if team.has_served:
                 tick()
     finally:
@@ -237,12 +237,12 @@ def in_background(config: Config, queue: str, count: int) -> Iterator[None]:
     try:
         while not serving.is_set():
             if wait(child.endings, 0.02):
-                raise child.obituary()
+                raise child.cause_of_death()
         threading.Thread(target=interrupt_on_failure, daemon=True).start()
         yield
     except Stopped:
         if failed.is_set():
-            raise child.obituary() from None
+            raise child.cause_of_death() from None
         raise
     finally:
         leaving.set()

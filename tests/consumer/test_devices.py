@@ -9,7 +9,7 @@ from support import config, expected, needs_cuda, plain, provider_for, take
 
 from batchspool.consumer.device import Device
 from batchspool.producers import ConfigError
-from batchspool.producers.serving.preflight import try_out
+from batchspool.producers.serving.preflight import run_preflight
 from batchspool.trainer.checkpoints import RunDir
 from batchspool.trainer.ranks import choose_device
 from batchspool.trainer.settings import check_settings
@@ -91,7 +91,7 @@ def test_emulated_bfloat16_is_not_used(monkeypatch, major, native):
 @pytest.mark.parametrize("name", ["char_diffusion", "causal_lm", "fim"])
 def test_step_on_a_large_vocabulary_never_asks_the_device_for_a_value(name):
     provider = provider_for(name, tokenizer="chars", alphabet="".join(map(chr, range(0x4E00, 0x5400))))
-    task, batch = build_task(try_out(provider).meta, check_settings({})), provider.batch("train", 0)
+    task, batch = build_task(run_preflight(provider).meta, check_settings({})), provider.batch("train", 0)
     prepared = task.prepare(batch)
     assert len(prepared["scored"]) == (batch["y"] != -100).sum()
     torch.testing.assert_close(task(prepared), task(batch))

@@ -16,13 +16,13 @@ from batchspool.common.format.files import FileFormat
 from batchspool.common.protocol.directory import FileId
 from batchspool.consumer import DamagedFileError, QueueTimeoutError
 from batchspool.producers import load_provider, stream_of
-from batchspool.producers.serving.preflight import try_out
+from batchspool.producers.serving.preflight import run_preflight
 
 STREAM = config()
 
 
 def test_no_flipped_bit_and_no_truncation_goes_unnoticed_and_changes_a_batch(tmp_path):
-    trial = try_out(provider_for("Numbered"))
+    trial = run_preflight(provider_for("Numbered"))
     layout, file, buffer = FileFormat.of(trial.meta), FileId("train", 0, "0" * 12), io.BytesIO()
     layout.write(buffer, file, trial.firsts["train"], {})
     sound, wanted = (
@@ -183,7 +183,7 @@ def test_users_files_and_the_targets_of_links_are_never_deleted(producer, consum
 
 @pytest.mark.parametrize("at_call", range(0, 40, 3))
 def test_ctrl_c_in_the_middle_of_a_write_stays_a_ctrl_c(monkeypatch, at_call):
-    trial, calls = try_out(load_provider(config())), itertools.count()
+    trial, calls = run_preflight(load_provider(config())), itertools.count()
 
     def write(sink, data):
         if next(calls) == at_call:

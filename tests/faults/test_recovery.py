@@ -31,7 +31,7 @@ from batchspool.producers.registry import build
 
 def serving(queue):
     peers = Roster(QueueDir(queue)).look().values()
-    return {peer.card["pid"] for peer in peers if peer.serving and peer.alive}
+    return {peer.info["pid"] for peer in peers if peer.serving and peer.alive}
 
 
 @pytest.mark.parametrize("change", ["append", "move", "add a file"])

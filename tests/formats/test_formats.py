@@ -12,7 +12,7 @@ from support import TESTS, expected, metrics, take
 from batchspool.common.format.stream import digest
 from batchspool.consumer import Stream, StreamMismatchError
 from batchspool.producers import load_config, load_provider, stream_of
-from batchspool.producers.serving.preflight import try_out
+from batchspool.producers.serving.preflight import run_preflight
 
 STORED = TESTS / "format_1"
 PINS = json.loads((STORED / "streams.json").read_text())
@@ -36,7 +36,10 @@ def test_config_names_the_same_stream_with_the_same_batches(name):
 @pytest.mark.parametrize("name", PINS)
 def test_state_of_version_2_finds_the_same_first_files(name):
     pinned = json.loads((LATER / "first_files.json").read_text())
-    assert try_out(load_provider(load_config(STORED / f"{name}.toml"))).meta["first_files"] == pinned[name]
+    assert (
+        run_preflight(load_provider(load_config(STORED / f"{name}.toml"))).meta["first_files"]
+        == pinned[name]
+    )
 
 
 @pytest.mark.parametrize("folder", [STORED, LATER])

@@ -25,7 +25,7 @@ from batchspool.producers import (
     ProviderError,
     stream_of,
 )
-from batchspool.producers.serving.preflight import try_out
+from batchspool.producers.serving.preflight import run_preflight
 
 SOURCE = """
 from batchspool.producers import DataProviderBase
@@ -108,16 +108,16 @@ def test_cache_and_state_follow_the_tokenizer_that_was_loaded(
 ):
     settings = {"corpus": corpus, "tokenizer": chat_model, "block_size": 256}
     first = provider_for(name, **settings)
-    meta = try_out(first).meta
+    meta = run_preflight(first).meta
     upgrade(changes_ids=False)
     with caplog.at_level("INFO", "batchspool"):
-        assert try_out(provider_for(name, **settings)).meta["first_files"] == meta["first_files"]
+        assert run_preflight(provider_for(name, **settings)).meta["first_files"] == meta["first_files"]
     assert "Tokenizing" not in caplog.text
 
     upgrade(changes_ids=True)
     second = provider_for(name, **settings)
     assert not torch.equal(*(next(iter(p.batch("train", 0).values())) for p in (first, second)))
-    upgraded = {key: try_out(second).meta[key] for key in ("stream", "first_files", "made_with")}
+    upgraded = {key: run_preflight(second).meta[key] for key in ("stream", "first_files", "made_with")}
     producer(config(name, **settings)).serving()
     data = consumer()
     with pytest.raises(StreamMismatchError, match='load as another tokenizer; transformers is "99.1"'):
@@ -203,8 +203,8 @@ def test_data_that_is_edited_during_start_up_is_never_served(tmp_path):
     (path := tmp_path / "a.txt").write_text(ENGLISH[:1000])
     for start in (lambda: SlowText(corpus=path, block_size=8), lambda: SlowTable(table=path)):
         with pytest.raises(CorpusError, match="the data changed while the provider was starting"):
-            try_out(start())
-        assert try_out(start())
+            run_preflight(start())
+        assert run_preflight(start())
 
 
 ITERATORS = """
@@ -302,7 +302,7 @@ def tried(tmp_path):
 
     def attempt(name, mixed=False):
         spec = f"{tmp_path}/kinds.py:{name}"
-        return try_out(
+        return run_preflight(
             provider_for("mixture", sources=[{"provider": spec}]) if mixed else provider_for(spec)
         )
 

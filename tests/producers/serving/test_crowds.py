@@ -8,22 +8,22 @@ import pytest
 from support import config, expected, indexes, provider_for, take, until
 
 from batchspool.common.format import records
-from batchspool.common.format.meta import card_of, read_meta
+from batchspool.common.format.meta import info_of, read_meta
 from batchspool.common.format.stream import tag_of
 from batchspool.common.protocol.cursors import ENDLESS, Cursor, window
 from batchspool.common.protocol.directory import CURSORS, TRAINERS, QueueDir
 from batchspool.common.protocol.members import Roster, lock_domain
-from batchspool.producers.serving.preflight import try_out
-from batchspool.producers.serving.scheduling import Demand
+from batchspool.producers.serving.preflight import run_preflight
+from batchspool.producers.serving.scheduling import Scheduler
 
 
 def add_ranks(queue, count):
     """Leave the entries that so many ranks would have."""
     directory = QueueDir(queue)
     meta = read_meta(directory)
-    card = card_of(meta) | {"host": "elsewhere", "pid": 1, "lock_domain": f"not {lock_domain(directory)}"}
+    info = info_of(meta) | {"host": "elsewhere", "pid": 1, "lock_domain": f"not {lock_domain(directory)}"}
     for rank in range(count):
-        (queue / TRAINERS / f"{rank:020x}.{1:012d}.bound.0-0").write_bytes(records.encode(card))
+        (queue / TRAINERS / f"{rank:020x}.{1:012d}.bound.0-0").write_bytes(records.encode(info))
         cursor = Cursor(f"{rank:020x}", 0, "train", rank, count, ENDLESS, tag_of(meta["fingerprint"], {}))
         (queue / CURSORS / cursor.name).touch()
 
@@ -92,8 +92,8 @@ def test_long_backlog_is_filled_and_then_surveyed_only_now_and_then(producer, co
     assert len(started.published) == 2000
     started.kill()
     directory = QueueDir(queue)
-    demand = Demand(
-        directory, Roster(directory), try_out(provider_for("Numbered", max_backlog_files=1000)).meta
+    demand = Scheduler(
+        directory, Roster(directory), run_preflight(provider_for("Numbered", max_backlog_files=1000)).meta
     )
     assert not demand.survey().missing
     with touched() as counts:

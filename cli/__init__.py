@@ -1,4 +1,4 @@
-"""The `batchspool` command. Commands import what they need when they run, so that `--help` is quick."""
+"""The `batchspool` command. Commands import torch only when they run, so that `--help` is quick."""
 
 import logging
 import sys
@@ -8,13 +8,12 @@ import click
 
 from ..common.errors import BatchspoolError
 from ..common.signals import Stopped, die_on_signals
+from ..common.terminal import console, printable
 from . import clean, configs, inspect, produce, status, train
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> object:
-        from ..common.terminal import printable
-
         try:
             return super().invoke(context)
         except BatchspoolError as error:
@@ -25,10 +24,8 @@ class _Commands(click.Group):
 
 class _Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from ..common.terminal import console, printable
-
         if console.is_terminal:
-            console.file.write("\x1b[K")  # A producer's status line may be there.
+            console.file.write("\r\x1b[K")  # A producer's status line may be there.
         console.print(printable(record.getMessage()))
 
 

@@ -17,6 +17,7 @@ from ..common.protocol.cursors import cursors_in, waits_in
 from ..common.protocol.directory import CURSORS, DRAFTS, FAILURES, FOLDERS, SPLITS, QueueDir
 from ..common.protocol.failures import list_notes
 from ..common.protocol.members import Roster
+from ..common.terminal import printable
 from . import options
 
 
@@ -25,8 +26,6 @@ from . import options
 @click.option("--cache", is_flag=True, help="Clean the cache of corpora and tokenizers instead.")
 def clean(queue: str, cache: bool) -> None:
     """Remove what batchspool made in a queue or the cache, unless it is in use."""
-    from ..common.filesystem import cache_root
-    from ..common.terminal import printable
 
     place, freed = (
         (cache_root(), clean_cache()) if cache else (QueueDir(queue), clean_queue(QueueDir(queue)))

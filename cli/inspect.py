@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import click
+from rich.console import Console
 
+from ..common.config import load_config
 from ..common.errors import ConfigError
 from ..common.protocol.directory import SPLITS
 from . import options
@@ -39,9 +41,7 @@ def inspect(
         raise ConfigError(
             f'--controls takes a JSON object, such as {{"stage": 3}}, not {controls}'
         ) from None
-    from rich.console import Console
 
-    from ..common.config import load_config
     from .inspection.report import inspect_config, inspect_file
     from .inspection.views import page_of, print_inspection
 

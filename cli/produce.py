@@ -1,11 +1,10 @@
 """`batchspool produce`, and its one line of status."""
 
-import threading
 import time
 from contextlib import suppress
-from typing import Self
 
 import click
+from rich.live import Live
 
 from ..common.protocol.directory import SPLITS, TRAINERS, QueueDir
 from ..common.signals import stop_on_signals
@@ -45,72 +44,56 @@ def produce(
     from ..producers.serving.supervisor import supervise
 
     stop_on_signals()
+    ticker = Ticker(queue, loaded.name)
     try:
-        with Ticker(queue, loaded.name) as ticker:
-            if address:
-                produce_on_ray(loaded, queue, address, workers or 1, resources, ticker.tick)
-            elif workers != 0:
-                supervise(loaded, queue, workers or 1, ticker.tick)
-            else:
-                loop.produce(loaded, queue, report=lambda activity: ticker.start())
+        if address:
+            produce_on_ray(loaded, queue, address, workers or 1, resources, ticker.tick)
+        elif workers != 0:
+            supervise(loaded, queue, workers or 1, ticker.tick)
+        else:
+            loop.produce(loaded, queue, report=ticker.tick)
     except KeyboardInterrupt:  # Not only `Stopped`: Ray replaces that with a plain one.
-        click.echo("Producer stopped.", err=True)
+        console.print("Producer stopped.")
+    finally:
+        ticker.stop()
 
 
 TERMINAL_EVERY_S = 1.5
 LOG_EVERY_S = 30.0
 
 
-class Ticker:
-    """Rewrites the line on a terminal. Anywhere else it prints it when it has changed, but seldom."""
+class Ticker(Live):
+    """Rewrites the line on a terminal. Anywhere else it prints it when it has changed, but seldom.
+
+    It has no thread, since the supervisor forks.
+    """
 
     def __init__(self, queue: str, name: str) -> None:
+        super().__init__(
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self._queue, self._name = QueueDir(queue), name
         self._due: float | None = None
         self._line = ""
-        self._done = threading.Event()
-        self._thread: threading.Thread | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._done.set()
-        if self._thread is not None:
-            self._thread.join()
-        self._rewrite("")
-
-    def start(self) -> None:
-        """Tick on a thread from now on."""
-        if self._thread is None:
-            self.tick()
-            self._thread = threading.Thread(target=self._keep_ticking, daemon=True)
-            self._thread.start()
-
-    def tick(self) -> None:
+    def tick(self, *activity: str) -> None:
         now = time.monotonic()
         if self._due is None:
             console.print(printable(f"Producing {self._name} into {self._queue}. Ctrl-C stops it."))
             self._due = now + 0.5
         if now >= self._due:
             with suppress(OSError):
-                line = self._describe()
+                old, self._line = self._line, self._describe()
                 if console.is_terminal:
-                    self._rewrite(line)
-                elif line != self._line:
-                    console.print(line)
-                self._line = line
+                    self.start()  # Not before, since preparing a corpus has a bar of its own.
+                    self.update(self._line, refresh=True)
+                elif self._line != old:
+                    console.print(self._line)
             self._due = now + (TERMINAL_EVERY_S if console.is_terminal else LOG_EVERY_S)
-
-    def _keep_ticking(self) -> None:
-        while not self._done.wait(TERMINAL_EVERY_S):
-            self.tick()
-
-    def _rewrite(self, line: str) -> None:
-        if console.is_terminal:
-            # The cursor goes back to the start, so that a log line simply overwrites this one.
-            console.file.write(f"\x1b[K{line[: console.width - 1]}\r")
-            console.file.flush()
 
     def _describe(self) -> str:
         parts = []

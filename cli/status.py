@@ -15,6 +15,7 @@ from ..common.protocol.cursors import ENDLESS, Cursor, list_cursors
 from ..common.protocol.directory import SPLITS, QueueDir
 from ..common.protocol.failures import list_notes, read_note
 from ..common.protocol.members import HEARTBEAT_S, Peer, Roster, State
+from ..common.terminal import printable
 from . import options
 
 WAITING_SHARE = 0.05
@@ -133,8 +134,6 @@ WATCH_EVERY_S = 1.0
 @click.option("--json", "as_json", is_flag=True, help="Print one line of JSON for each look.")
 def status(queue: str, watch: bool, as_json: bool) -> None:
     """Say who is using a queue, and who is waiting. It changes nothing."""
-    from ..common.protocol.members import Roster
-    from ..common.terminal import printable
 
     directory = QueueDir(queue)
     roster = Roster(directory)

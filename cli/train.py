@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
+from ..common.config import apply_override
 from ..common.errors import ConfigError
 from ..common.signals import stop_on_signals
+from ..common.terminal import printable
 from . import options
 from .options import checked_config, set_verbose
 
@@ -36,7 +38,6 @@ def train(config: str | None, queue: str, overrides: tuple[str, ...], out: str |
 
 
 def _train_table(overrides: tuple[str, ...]) -> dict[str, Any]:
-    from ..common.config import apply_override
 
     values: dict[str, Any] = {"train": {}}
     for override in overrides:
@@ -76,7 +77,6 @@ def run(
 
 
 def _print_sample(run_dir: Path | None) -> None:
-    from ..common.terminal import printable
     from ..trainer.sample import Sampling, sample
 
     if run_dir is not None:
@@ -105,7 +105,6 @@ def sample(checkpoint: str, **settings: Any) -> None:
     """Generate text. CHECKPOINT is a file or a directory, by default the newest run under out/."""
     if not settings["blank"]:
         raise ConfigError("--blank cannot be empty")
-    from ..common.terminal import printable
     from ..trainer.sample import Sampling, sample
 
     click.echo(printable(sample(Path(checkpoint), Sampling(**settings))))

@@ -5,9 +5,13 @@ Nothing may depend on a lock, since NFS and Lustre often have none.
 
 import fcntl
 import os
-from contextlib import suppress
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+P = TypeVar("P", str, Path)
 
 INDEX = "index.pkl"
 """In each prepared corpus. Whoever has the corpus open holds a shared lock on it."""
@@ -32,7 +36,26 @@ def lock(file: IO[Any], *, shared: bool = False, wait: bool = False) -> bool | N
     return True
 
 
-def remove(path: str) -> None:
+def remove(path: str | Path) -> None:
     """Delete one name, never a link's target. Someone else may have been first."""
     with suppress(OSError):
         os.unlink(path)
+
+
+@contextmanager
+def replacing(path: P, draft: P, *, durable: bool = False) -> Iterator[P]:
+    """Let the block fill `draft`, a file or a folder, and then rename it to `path`.
+
+    So `path` appears whole or not at all, and a killed writer leaves at most a draft. Both must be on one
+    filesystem. With `durable`, that also holds after a power cut.
+    """
+    try:
+        yield draft
+        for part in filter(Path.is_file, [Path(draft), *Path(draft).rglob("*")]) if durable else ():
+            with part.open("rb") as file:
+                os.fsync(file.fileno())
+        os.rename(draft, path)
+    except BaseException:
+        remove(draft)
+        shutil.rmtree(draft, ignore_errors=True)
+        raise

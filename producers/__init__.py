@@ -10,11 +10,15 @@ from .builtin.chat_sft import ChatSFT
 from .builtin.fim import FillInTheMiddle
 from .builtin.mixture import Mixture
 from .fingerprint import NOT_CONTENT
-from .registry import load_provider, stream_of
+from .registry import BUILT_IN, load_provider, stream_of
 from .serving.loop import produce
 from .sources.corpus import CorpusProvider
 from .steps.selection import Selection, Selector
 from .steps.windows import Windows
+
+BUILT_IN.update(
+    (cls.type_name, cls) for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture)
+)
 
 __all__ = [
     "NOT_CONTENT",

@@ -103,12 +103,13 @@ def _code_hash(classes: frozenset[type]) -> str:
 
 @cache
 def _own_code() -> list[str]:
-    files = [
+    """Hash all of batchspool that makes rows. What only serves them cannot change a file."""
+    files = {
         *PACKAGE.glob("producers/**/*.py"),
         *PACKAGE.glob("packing/*.py"),
         PACKAGE / "common/kernels.py",
-    ]
-    return _hashes(set(files))
+    }
+    return _hashes(files.difference(PACKAGE.glob("producers/serving/*.py")))
 
 
 def _hashes(files: set[Path]) -> list[str]:

@@ -1,4 +1,4 @@
-"""From a config to a provider."""
+"""From a config to a provider, and from a provider's exceptions to errors that show them."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,19 +10,11 @@ from ..common.config import Config, validate
 from ..common.errors import BatchspoolError, ConfigError, ControlsError, ProviderError
 from ..common.format.stream import Stream
 from .base import DataProviderBase
-from .builtin.byte_words import ByteWords
-from .builtin.causal_lm import CausalLM
-from .builtin.char_diffusion import CharDiffusion
-from .builtin.chat_sft import ChatSFT
-from .builtin.fim import FillInTheMiddle
-from .builtin.mixture import Mixture
-from .fingerprint import name_of
 from .plugins import find_class, users_traceback
 from .randomness import global_generators_kept, seed_all
 
-BUILT_IN: dict[str, type[DataProviderBase]] = {
-    name_of(cls): cls for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture)
-}
+BUILT_IN: dict[str, type[DataProviderBase]] = {}
+"""By name in configs. The package's `__init__` fills it, so that a mixture can use this module."""
 
 
 def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Config]:

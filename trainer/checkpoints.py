@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,11 +10,13 @@ from typing import Any
 import torch
 
 from ..common.errors import ConfigError
-from ..common.filesystem import lock
+from ..common.filesystem import lock, replacing
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
+LOCK = ".batchspool.lock"
+"""It also marks the directory as a run's, before there is a checkpoint."""
 CHECKPOINT_VERSION = 1
 
 
@@ -53,31 +54,21 @@ class RunDir:
         if not self._writes:
             yield
             return
+        is_ours = any((self.path / name).exists() for name in (LOCK, CHECKPOINT))
+        for name in () if is_ours else (METRICS, PLOT, "model"):
+            if (self.path / name).exists():
+                raise ConfigError(
+                    f"{self.path / name} is not from batchspool, and would be replaced. Use another --out."
+                )
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("ab")
+            file = (self.path / LOCK).open("ab")
         except OSError as error:
             raise ConfigError(f"cannot write to {self.path}: {error.strerror}") from None
         with file:
             if lock(file) is False:
                 raise ConfigError(f"another trainer is using {self.path}. Give each its own --out.")
-            self._refuse_others_files()
             yield
-
-    def _refuse_others_files(self) -> None:
-        """A run writes its metrics, with keys that mark them as its own, before anything else."""
-        if (self.path / CHECKPOINT).exists():
-            return
-        if (self.path / METRICS).is_file():
-            line, newline, _ = (self.path / METRICS).read_bytes().partition(b"\n")
-            whole = newline or line.rstrip().endswith(b"}")  # A kill may have cut our own first line short.
-            others = [METRICS] if whole and b'"data_wait_share"' not in line else []
-        else:
-            others = [name for name in (PLOT, "model") if (self.path / name).exists()]
-        if others:
-            raise ConfigError(
-                f"{self.path / others[0]} is not from batchspool, and would be replaced. Use another --out."
-            )
 
     def load(self) -> dict[str, Any] | None:
         path = self.path / CHECKPOINT
@@ -117,16 +108,11 @@ class RunDir:
 
     @contextmanager
     def _replacing(self, name: str) -> Iterator[Path]:
-        draft = self.path / f".{name}.draft"
         try:
-            yield draft
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
-            draft.replace(self.path / name)
+            with replacing(self.path / name, self.path / f".{name}.draft", durable=True) as draft:
+                yield draft
         except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError.
             raise ConfigError(f"cannot write {self.path / name}; is the disk full? ({error})") from None
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def _line(record: Mapping[str, Any]) -> str:

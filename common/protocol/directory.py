@@ -16,7 +16,7 @@ from pathlib import PurePath
 from typing import BinaryIO, NamedTuple
 
 from ..errors import ConfigError, QueueError
-from ..filesystem import remove
+from ..filesystem import replacing
 
 SPLITS = ("train", "val")
 DRAFTS, CURSORS, FAILURES = ".drafts", ".cursors", ".failures"
@@ -145,13 +145,8 @@ class QueueDir:
 
     def publish(self, data: bytes, path: str, owner: str) -> None:
         """Show `path` whole or not at all. A killed writer leaves at most a draft."""
-        draft = self.draft_path(owner)
-        try:
-            with self.create(draft) as file:
-                file.write(data)
-            os.rename(draft, path)
-        finally:
-            remove(draft)
+        with replacing(path, self.draft_path(owner)) as draft, self.create(draft) as file:
+            file.write(data)
 
     def space(self) -> tuple[float, float]:
         """Return the free and the total bytes of the disk. Both are infinite if it does not say."""

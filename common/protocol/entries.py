@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from ..filesystem import lock, remove
+from ..filesystem import lock, remove, replacing
 from .directory import GONE, QueueDir
 
 _held: set[int] = set()
@@ -80,17 +80,13 @@ class Entry:
 
     def _publish(self, path: str) -> None:
         draft, content = self._queue.draft_path(self._key.partition(".")[0]), self._content
-        try:
-            with self._queue.create(draft) as file:
+        with self._queue.create(draft) as file:
+            with replacing(path, draft):
                 locked = callable(content) and bool(lock(file))
                 file.write(content(locked) if callable(content) else content)
                 file.flush()
                 self._used.add(path)
-                os.rename(draft, path)
-                self._hold(os.dup(file.fileno()) if locked else None)
-        except BaseException:
-            remove(draft)
-            raise
+            self._hold(os.dup(file.fileno()) if locked else None)
 
     def _hold(self, descriptor: int | None) -> None:
         if self._descriptor is not None:

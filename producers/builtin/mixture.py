@@ -18,6 +18,7 @@ from ..base import DataProviderBase, FileRequest, schema
 from ..columns import as_values
 from ..fingerprint import NOT_CONTENT
 from ..randomness import seed_sequence
+from ..registry import resolve
 from ..sources.corpus import CorpusProvider
 from ..sources.leaks import find_leaks
 from ..sources.settings import CorpusSettings
@@ -235,8 +236,6 @@ def _steered(controls: dict[str, Any]) -> list[Change]:
 
 
 def _source(table: Any, number: int, info: ValidationInfo) -> Any:
-    from ..registry import resolve  # It imports this module.
-
     if not isinstance(table, dict):
         return table
     values = {**info.data["each"], **table}

@@ -10,9 +10,10 @@ import os
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from ...common.errors import ControlsError, QueueError
-from ...common.filesystem import remove
+from ...common.filesystem import remove, replacing
 from ...common.format.files import FileFormat
 from ...common.protocol.directory import FULL, FileId, QueueDir
 from ...common.protocol.failures import leave_note, list_notes
@@ -88,6 +89,10 @@ Report = Callable[[str, float], None]
 """Hears the name of each file as it is begun, and the seconds after which that counts as hung."""
 
 
+class _Abandoned(Exception):
+    """Another producer has the file, or the provider rejects its controls."""
+
+
 class Publisher:
     def __init__(
         self, preflight: Preflight, queue: QueueDir, member: Member, scheduler: Scheduler, report: Report
@@ -131,42 +136,37 @@ class Publisher:
 
     def _publish(self, file: FileId, survey: Survey) -> None:
         queue, started = self._queue, time.monotonic()
-        draft, contested = queue.draft_path(self._owner, file), False
-        try:
-            with queue.create(draft) as target:
-                # Claim, then look: of two that claim together, at least one sees the other.
-                contested = any(
-                    other.file == file and other.owner != self._owner and other not in survey.drafts
-                    for other in queue.drafts()
-                )
-                # A listing is never out of date, but that of a long backlog is slow.
-                is_far = survey.urgency[file] >= FAR
-                if contested or (os.path.exists(queue.path(file)) if is_far else queue.has(file)):
-                    return
-                limit_s = self._provider.config.max_build_s or HUNG_S + HUNG_BUILDS * self._longest_s
-                self._report(str(file), limit_s)
-                tensors = self._firsts.pop(file, None) or self._unwritten.get(file) or self._build(file)
-                if tensors is None:
-                    return
-                self._unwritten = {file: tensors}
-                self._format.write(target, file, tensors, self._scheduler.controls[file.tag])
-                size = target.tell()
-            os.rename(draft, queue.path(file))
-            self._unwritten.clear()
-        finally:
-            remove(draft)
-            if contested:  # Both may have stepped back, so do not try again in step.
-                time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)
+        draft, size = queue.draft_path(self._owner, file), 0
+        with suppress(_Abandoned), replacing(queue.path(file), draft), queue.create(draft) as target:
+            # Claim, then look: of two that claim together, at least one sees the other.
+            contested = any(
+                other.file == file and other.owner != self._owner and other not in survey.drafts
+                for other in queue.drafts()
+            )
+            # A listing is never out of date, but that of a long backlog is slow.
+            is_far = survey.urgency[file] >= FAR
+            if contested or (os.path.exists(queue.path(file)) if is_far else queue.has(file)):
+                raise _Abandoned
+            limit_s = self._provider.config.max_build_s or HUNG_S + HUNG_BUILDS * self._longest_s
+            self._report(str(file), limit_s)
+            tensors = self._firsts.pop(file, None) or self._unwritten.get(file) or self._build(file)
+            self._unwritten = {file: tensors}
+            self._format.write(target, file, tensors, self._scheduler.controls[file.tag])
+            size = target.tell()
+        if contested:  # Both may have stepped back, so do not try again in step.
+            time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)
+        if not size:
+            return
+        self._unwritten.clear()
         self._pace.batches += self._format.num_batches
         spent_s = time.monotonic() - started
         self._build_s, self._longest_s = max(spent_s, 0.9 * self._build_s), max(spent_s, self._longest_s)
         log.debug("Published %s (%.1f MB, %.1f ms)", file, size / 1e6, spent_s * 1e3)
 
-    def _build(self, file: FileId) -> Tensors | None:
-        """Return a file's tensors, or None if the provider rejects its controls."""
+    def _build(self, file: FileId) -> Tensors:
         self._unwritten.clear()  # A provider may build every file in the same buffers.
         try:
             return build(self._provider, file.split, file.file_idx, self._scheduler.controls[file.tag])
         except ControlsError as error:
             leave_note(self._queue, self._owner, str(error), tag=file.tag)
-            return None
+            raise _Abandoned from None

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ...common.errors import CorpusError
-from ...common.filesystem import INDEX, cache_root, lock
+from ...common.filesystem import INDEX, cache_root, lock, replacing
 from ...common.format import records
 from ...common.format.stream import digest
-from .contents import content_hashes, corpus_hashes, files_under
+from .contents import content_hashes, corpus_hashes
 
 
 def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], bool]) -> Path:
@@ -43,19 +43,15 @@ def cached(name: str, build: Callable[[Path], None], sound: Callable[[Path], boo
             prefix = f"{name}.{digest(socket.gethostname())[:8]}"
             for left in root.glob(f"{prefix}*.draft") if is_alone else ():
                 shutil.rmtree(left, ignore_errors=True)
-            draft = root / f"{prefix}{secrets.token_hex(4)}.draft"
             try:
-                draft.mkdir()
-                build(draft)
-                for file in files_under(draft):  # Unlike a queue file, this is not verified at each use.
-                    with file.open("rb") as opened:
-                        os.fsync(opened.fileno())
-                draft.rename(folder)
+                # Durable, since unlike a queue file this is not verified at each use.
+                draft = root / f"{prefix}{secrets.token_hex(4)}.draft"
+                with replacing(folder, draft, durable=True):
+                    draft.mkdir()
+                    build(draft)
             except OSError:
                 if name not in os.listdir(root) or not sound(folder):  # Else another builder was first.
                     raise
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise CorpusError(
             f"cannot write the cache in {root}: {error}. Set BATCHSPOOL_CACHE to a writable "

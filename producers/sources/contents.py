@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 import xxhash
 
 from ...common.errors import CorpusError
-from ...common.filesystem import cache_root
+from ...common.filesystem import cache_root, replacing
 from ...common.format.stream import digest
 
 P = ParamSpec("P")
@@ -120,9 +120,8 @@ def content_hashes(files: Sequence[Path]) -> list[str]:
     if settled != known:
         with suppress(OSError):
             memo.parent.mkdir(parents=True, exist_ok=True)
-            draft = memo.with_suffix(f".{secrets.token_hex(4)}.draft")
-            draft.write_text(json.dumps(settled))
-            draft.replace(memo)
+            with replacing(memo, memo.with_suffix(f".{secrets.token_hex(4)}.draft")) as draft:
+                draft.write_text(json.dumps(settled))
     return hashes
 
 

@@ -2,6 +2,7 @@
 
 from ..common.config import load_config
 from ..common.errors import BatchspoolError, ConfigError, CorpusError, ProviderError
+from . import steps
 from .base import DataProviderBase, FileRequest
 from .builtin.byte_words import ByteWords
 from .builtin.causal_lm import CausalLM
@@ -13,8 +14,10 @@ from .fingerprint import NOT_CONTENT
 from .registry import BUILT_IN, load_provider, stream_of
 from .serving.loop import produce
 from .sources.corpus import CorpusProvider
+from .steps import Rows
 from .steps.selection import Selection, Selector
-from .steps.windows import Windows
+
+Windows = Rows
 
 BUILT_IN.update(
     (cls.type_name, cls) for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture)
@@ -35,11 +38,13 @@ __all__ = [
     "FillInTheMiddle",
     "Mixture",
     "ProviderError",
+    "Rows",
     "Selection",
     "Selector",
     "Windows",
     "load_config",
     "load_provider",
     "produce",
+    "steps",
     "stream_of",
 ]

@@ -18,7 +18,7 @@ from ..common.format import schema as schemas
 from ..common.format.files import MAX_FILE_BYTES
 from ..common.format.stream import Stream, differences
 from ..common.protocol.directory import check_split
-from .columns import Columns, Value, as_values, check_file_size, infer_schema
+from .columns import Columns, Value, as_values, check_file_size, complete_schema
 from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
 
@@ -36,6 +36,8 @@ class FileRequest:
     rng: np.random.Generator
     controls: Mapping[str, Any]
     """What the trainer has set with `steer`. Raise `ValueError` to reject them."""
+    seed: int = 0
+    """The provider's own, for what must not depend on the file, such as an epoch's order."""
 
     def accept_controls(self, *known: str) -> None:
         """Reject controls with any other key."""
@@ -89,7 +91,7 @@ class DataProviderBase:
     """Set to False if files cannot be exact. They must still follow their address, and keep no state."""
 
     config: Config
-    _size_checked = False
+    _has_built = False
     _content_at_start: dict[str, Any] | None = None
     _last_file: tuple[tuple[str, int, str], dict[str, torch.Tensor]] | None = None
 
@@ -156,7 +158,7 @@ class DataProviderBase:
 
     @cached_property
     def fields(self) -> list[schemas.Field]:
-        """The batch schema. If `build_meta` gives none, it is empty until something has been built."""
+        """The batch schema. Fields that `build_meta` does not declare are added by the first build."""
         entries = self.own_meta.get("batch_schema", [])
         try:
             return schemas.parse_schema(entries)
@@ -172,9 +174,8 @@ class DataProviderBase:
         """Return a file's tensors in their stored types. This reseeds the global generators."""
         self._last_file = None  # A provider may build every file in the same buffers.
         fields, rows = self.fields, self.config.rows_per_file
-        if not self._size_checked:
+        if not self._has_built:
             self._check_size(split)
-            self._size_checked = True
         request = self._request(split, file_idx, controls or {})
         if type(self).sample_file is DataProviderBase.sample_file:
             method, parts = "sample_batch", self._batches(request)
@@ -182,9 +183,11 @@ class DataProviderBase:
             method = "sample_file"
             parts = iter([as_values(self.sample_file(request), rows, method)])
         first = next(parts)
-        self.fields = fields or infer_schema(first)
+        if not self._has_built:  # A subclass may add fields to those that its base has declared.
+            self.fields = complete_schema(fields, first)
         columns = Columns(self.fields, rows, method)
         columns.add(first)
+        self._has_built = True
         for part in parts:
             columns.add(part)
         return columns.tensors()
@@ -213,7 +216,7 @@ class DataProviderBase:
         try:
             request = replace(self._request(split, 0, {}), rows=config.batch_size)
             values = as_values(self.sample_file(request), config.batch_size, "sample_file")
-            columns = Columns(self.fields or infer_schema(values), config.batch_size, "sample_file")
+            columns = Columns(complete_schema(self.fields, values), config.batch_size, "sample_file")
             columns.add(values)
         except Exception:  # It may take only whole files. A real fault shows when one is built.
             return
@@ -221,7 +224,7 @@ class DataProviderBase:
 
     def _request(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> FileRequest:
         rows, rng = self.config.rows_per_file, seed_all(self.config.seed, check_split(split), file_idx)
-        return FileRequest(split, file_idx, rows, file_idx * rows, rng, controls)
+        return FileRequest(split, file_idx, rows, file_idx * rows, rng, controls, self.config.seed)
 
     def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:
         if type(self).sample_file is DataProviderBase.sample_file:

@@ -55,13 +55,23 @@ def as_values(result: object, rows: int, method: str) -> dict[str, Value]:
     return values
 
 
-def infer_schema(values: Mapping[str, Value]) -> list[Field]:
+def as_array(value: Value) -> NDArray[Any]:
+    """Only the narrow floats that NumPy lacks are still tensors, and float32 holds them exactly."""
+    return value.float().numpy() if isinstance(value, torch.Tensor) else value
+
+
+def complete_schema(declared: list[Field], values: Mapping[str, Value]) -> list[Field]:
+    """Return the declared fields, and after them any others as they are in `values`."""
+
     def dtype_of(value: Value) -> torch.dtype:
         if isinstance(value, torch.Tensor):
             return value.dtype
         return torch.from_numpy(np.empty(0, value.dtype.name)).dtype
 
-    return [Field(name, dtype_of(value), tuple(value.shape[1:])) for name, value in values.items()]
+    others = {name: value for name, value in values.items() if name not in {f.name for f in declared}}
+    return declared + [
+        Field(name, dtype_of(value), tuple(value.shape[1:])) for name, value in others.items()
+    ]
 
 
 class Columns:
@@ -134,7 +144,7 @@ class _Column:
             tensor = torch.as_tensor(value, device="cpu").to(self.field.dtype)
             array = tensor.view(SIGNED[tensor.element_size()]).numpy()
             return array, array.dtype
-        array = value.float().numpy() if isinstance(value, torch.Tensor) else value
+        array = as_array(value)
         if self.field.dtype not in INTEGERS:
             if array.dtype.kind != self._dtype.kind:
                 raise self._mismatch(array.dtype, self._dtype)

@@ -9,6 +9,8 @@ from ..protocol.directory import QueueDir
 from . import records
 from .stream import FORMAT_VERSION, differences, digest
 
+IGNORE_INDEX = -100
+
 META = "meta.pkl"
 
 

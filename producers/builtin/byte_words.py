@@ -9,12 +9,11 @@ from pydantic import Field, model_validator
 
 from ...common.format.schema import narrowest
 from ...common.kernels import kernel
-from ...common.protocol.directory import SPLITS
 from ...packing.plan import Numbers, place
 from ..base import FileRequest, schema
 from ..sources.cache import StoreWriter, open_store
 from ..sources.corpus import CorpusProvider
-from ..steps.order import epoch_order, order_key
+from ..steps.order import epoch_order
 
 Bytes = NDArray[np.uint8]
 SPACE = 32
@@ -98,12 +97,11 @@ class ByteWords(CorpusProvider):
         shape = (self.config.block_size, self.config.word_size)
 
         def build(out: StoreWriter) -> dict[str, Any]:
-            for split in SPLITS:
+            for split in self.corpus.splits:
                 out.append(split, row_starts(self.tokens_of(split), *shape), np.int64)
             return {}
 
         self._rows = open_store("words", [self.corpus.store.name, *shape], [], build)
-        self._keys = {split: order_key(self.config.seed, split) for split in SPLITS}
 
     def build_meta(self) -> dict[str, Any]:
         config, count = self.config, self.config.block_size
@@ -114,14 +112,14 @@ class ByteWords(CorpusProvider):
             "training_type": "WORDS",
             "word_size": config.word_size,
             "max_packed_length": config.row_length,
-            "rows_per_epoch": {split: len(self._rows.arrays[split]) for split in SPLITS},
+            "rows_per_epoch": {split: len(starts) for split, starts in self._rows.arrays.items()},
             "batch_schema": schema(**fields),
         }
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
         config, starts = self.config, self._rows.arrays[request.split]
-        order = epoch_order(request.first_row, request.rows, len(starts), self._keys[request.split])
+        order = epoch_order(request, len(starts))
         shape = (request.rows, config.block_size)
         words = np.empty((*shape, config.word_size), np.uint8)
         lengths = np.empty(shape, narrowest(0, config.word_size))

@@ -3,15 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from pydantic import Field
 
-from ...common.protocol.directory import SPLITS
+from .. import steps
 from ..base import FileRequest, schema
 from ..sources.corpus import CorpusProvider
-from ..steps.masking import IGNORE_INDEX
-from ..steps.order import epoch_order, order_key
-from ..steps.windows import gather
 
 
 class CausalLM(CorpusProvider):
@@ -29,29 +25,19 @@ class CausalLM(CorpusProvider):
     config: Config
 
     def setup(self) -> None:
-        self._tokens = {split: self.tokens_of(split, self.config.block_size + 1) for split in SPLITS}
-        self._keys = {split: order_key(self.config.seed, split) for split in SPLITS}
-
-    def rows_per_epoch(self, split: str) -> int:
-        full, rest = divmod(len(self._tokens[split]) - 1, self.config.block_size)
-        return full + (rest > 0 and not self.config.drop_last)
+        width, self._rows = self.config.block_size, {}
+        for split in self.corpus.splits:
+            full, rest = divmod(len(self.tokens_of(split, width + 1)) - 1, width)
+            self._rows[split] = full + (rest > 0 and not self.config.drop_last)
 
     def build_meta(self) -> dict[str, Any]:
         row = ("int64", self.config.block_size)
-        return super().build_meta() | {
-            "training_type": "CLM",
-            "batch_schema": schema(x=row, y=row),
-            "rows_per_epoch": {split: self.rows_per_epoch(split) for split in SPLITS},
-        }
+        own = {"training_type": "CLM", "batch_schema": schema(x=row, y=row), "rows_per_epoch": self._rows}
+        return super().build_meta() | own
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
-        split, width = request.split, self.config.block_size
-        tokens, count = self._tokens[split], self.rows_per_epoch(split)
-        starts = width * epoch_order(request.first_row, request.rows, count, self._keys[split])
-        lengths = np.minimum(width, len(tokens) - 1 - starts)
-        x = np.empty((request.rows, width), self.corpus.vocabulary.dtype)
-        y = np.empty_like(x)
-        gather(x, tokens, starts, lengths, 0)
-        gather(y, tokens, starts + 1, lengths, IGNORE_INDEX)
-        return {"x": x, "y": y}
+        text, width = self.text_of(request.split), self.config.block_size
+        starts = width * steps.epoch_order(request, self._rows[request.split])
+        rows = steps.cut_windows(text, starts, width, len(text.tokens) - 1 - starts)
+        return {"x": rows.tokens, "y": steps.next_tokens(rows, text)}

@@ -9,18 +9,15 @@ from numpy.typing import NDArray
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ...common.config import folder_of
-from ...common.errors import ProviderError
 from ...common.format.schema import narrowest
 from ...common.kernels import Ints
-from ...common.protocol.directory import SPLITS
+from .. import steps
 from ..base import FileRequest, schema
-from ..randomness import keys, shuffled
+from ..randomness import shuffled
 from ..sources.corpus import Corpus, CorpusProvider, open_corpus
 from ..sources.prepare import Shape
-from ..sources.vocabulary import Vocabulary
-from ..steps import masking
-from ..steps.selection import Fixed, Selection, Selector, parse_stage
-from ..steps.windows import LineWindows, UniformWindows, Windows
+from ..steps import Fixed, Rows
+from ..steps.selection import Selector, parse_stage
 
 FEW_ROWS_A_STAGE = 10
 
@@ -73,7 +70,7 @@ class CharDiffusion(CorpusProvider):
     def corpus(self) -> Corpus:
         padded = self.config.align_to_lines
         roles = ("mask", "pad") if padded else ("mask",)
-        return open_corpus(self.config, Shape(joined=True, by_line=padded), roles)
+        return open_corpus(self.config, Shape(joined=True, by_line=padded), roles + self.needs_tokens)
 
     def setup(self) -> None:
         config = self.config
@@ -81,15 +78,11 @@ class CharDiffusion(CorpusProvider):
         self.stages = {"train": train, "val": config.validation_stages or train}
         self._has_stage = bool(config.unmasking_stages or config.validation_stages)
         self._has_t = any(stage.gives_t for stages in self.stages.values() for stage in stages)
-        self._windows = {split: self._windows_of(split) for split in SPLITS}
-
-    def _windows_of(self, split: str) -> UniformWindows | LineWindows:
-        width, vocabulary = self.config.block_size, self.corpus.vocabulary
-        if not self.config.align_to_lines:
-            return UniformWindows(self.tokens_of(split, width), width, vocabulary.dtype)
-        self.tokens_of(split)
-        text = self.corpus.splits[split]
-        return LineWindows(text.tokens, text.lines, width, vocabulary.dtype, vocabulary.ids["pad"])
+        self._lines = {}
+        for split in self.corpus.splits:
+            text = self.text_of(split, 1 if config.align_to_lines else config.block_size)
+            if config.align_to_lines and text.lines is not None:
+                self._lines[split] = steps.short_lines(text.lines, config.block_size)
 
     def build_meta(self) -> dict[str, Any]:
         row = ("int64", self.config.block_size)
@@ -138,60 +131,26 @@ class CharDiffusion(CorpusProvider):
         first = request.first_row % count if few else 0
         return ((first + shuffled(request.rng, request.rows)) % count).astype(dtype)
 
-    def choose_windows(self, request: FileRequest) -> Windows:
-        return self._windows[request.split].draw(request.rng, request.rows)
+    def choose_windows(self, request: FileRequest) -> Rows:
+        """Return the uncorrupted rows. A subclass may override this, or any of the next three."""
+        text, width = self.text_of(request.split), self.config.block_size
+        if not self.config.align_to_lines:
+            return steps.random_windows(text, request, width)
+        return steps.line_windows(
+            text, request, width, self._lines[request.split], text.vocabulary.ids["pad"]
+        )
 
     def select(
-        self, windows: Windows, stages: Sequence[Selector], stage: Ints, rng: np.random.Generator
+        self, windows: Rows, stages: Sequence[Selector], stage: Ints, rng: np.random.Generator
     ) -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
         """Return the picked positions, and `t`, which is 1 in rows whose selector gives none."""
-        t = np.ones(len(stage), np.float32)
-        picked, vocabulary = np.empty(windows.tokens.shape, np.bool_), self.corpus.vocabulary
-        for number, selector in enumerate(stages):
-            rows = np.flatnonzero(stage == number)
-            if len(rows) == len(stage):  # Nothing to gather or scatter.
-                picked, t[:] = _picks(selector, windows, rng, vocabulary)
-            elif len(rows):
-                part = Windows(windows.tokens[rows], windows.lengths[rows])
-                picked[rows], t[rows] = _picks(selector, part, rng, vocabulary)
-        return picked, t
+        rows: Any = steps.select(windows, stages, rng, self.corpus.vocabulary, stage)
+        return rows.trainable, rows.t
 
     def corrupt(
-        self, windows: Windows, picked: NDArray[np.bool_], bert: NDArray[np.bool_], request: FileRequest
+        self, windows: Rows, picked: NDArray[np.bool_], bert: NDArray[np.bool_], request: FileRequest
     ) -> Ints:
-        vocabulary, x = self.corpus.vocabulary, np.empty_like(windows.tokens)
-        masking.corrupt(
-            x,
-            windows.tokens,
-            picked.view(np.uint8),
-            keys(request.rng, len(x)),
-            bert,
-            vocabulary.ids["mask"],
-            vocabulary.size,
-            vocabulary.special_runs,
-        )
-        return x
+        return steps.corrupt(windows._replace(trainable=picked), request.rng, self.corpus.vocabulary, bert)
 
-    def label(self, windows: Windows, picked: NDArray[np.bool_]) -> Ints:
-        y = np.empty_like(windows.tokens)
-        masking.label(y, windows.tokens, picked.view(np.uint8))
-        return y
-
-
-def _picks(
-    selector: Selector, windows: Windows, rng: np.random.Generator, vocabulary: Vocabulary
-) -> tuple[NDArray[np.bool_], NDArray[np.float32] | float]:
-    """Run a selector, which may be a user's: the kernels after it check no bounds."""
-    result, name = selector.select(windows, rng), type(selector).__name__
-    picked, t = result if isinstance(result, Selection) else (result, None)
-    picked = np.require(picked, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
-    if picked.dtype != np.bool_ or picked.shape != windows.tokens.shape:
-        raise ProviderError(
-            f"{name}.select must pick with a bool array of shape {windows.tokens.shape}, "
-            f"not {picked.dtype} of shape {picked.shape}"
-        )
-    if (t is not None) != selector.gives_t:
-        raise ProviderError(f"{name}.select must return `t` exactly when its class sets gives_t = True")
-    spared = vocabulary.special_runs if selector.spares_special_tokens else vocabulary.filler_runs
-    masking.spare(picked.view(np.uint8), windows.tokens, windows.lengths, spared)
-    return picked, 1.0 if t is None else t
+    def label(self, windows: Rows, picked: NDArray[np.bool_]) -> Ints:
+        return steps.label(windows._replace(trainable=picked))

@@ -10,7 +10,6 @@ from pydantic import Field, model_validator
 
 from ...common.errors import ConfigError
 from ...common.format.schema import narrowest
-from ...common.protocol.directory import SPLITS
 from ..base import FileRequest, schema
 from ..randomness import keys
 from ..sources.corpus import Corpus, CorpusProvider, open_corpus
@@ -29,8 +28,8 @@ WINDOW_TOKEN_STEP = 32
 class _Epochs:
     """One split's cycle of epochs."""
 
-    def __init__(self, documents: infilling.Numbers, variant: int, size: int, stride: int, key: np.uint64):
-        self._documents, self._variant, self._size, self._key = documents, variant, size, key
+    def __init__(self, documents: infilling.Numbers, variant: int, size: int, stride: int):
+        self._documents, self._variant, self._size = documents, variant, size
         self._offsets = np.arange(size // math.gcd(stride, size)) * (stride % size) % size
         self.sizes = infilling.epoch_sizes(documents, variant, size, self._offsets)
         if sum(self.sizes.tolist()) >= 2**63:
@@ -38,9 +37,10 @@ class _Epochs:
         self._starts = np.concatenate([[0], self.sizes.cumsum()])
         self._prefix = np.full(len(documents), -1, np.int64)
 
-    def locate(self, first_row: int, rows: int) -> infilling.Numbers:
+    def locate(self, request: FileRequest) -> infilling.Numbers:
         cycle = (self._variant, self._size, self._offsets, self._starts, self._prefix)
-        return infilling.locate(first_row, rows, self._key, self._documents, *cycle)
+        key = order_key(request.seed, request.split)
+        return infilling.locate(request.first_row, request.rows, key, self._documents, *cycle)
 
 
 class FillInTheMiddle(CorpusProvider):
@@ -68,7 +68,7 @@ class FillInTheMiddle(CorpusProvider):
 
     @cached_property
     def corpus(self) -> Corpus:
-        return open_corpus(self.config, Shape(joined=False), ("mask", "pad"))
+        return open_corpus(self.config, Shape(joined=False), ("mask", "pad", *self.needs_tokens))
 
     def setup(self) -> None:
         config = self.config
@@ -79,11 +79,11 @@ class FillInTheMiddle(CorpusProvider):
         self._first_g = self._first_w + config.max_window_token + 1
         self._vocab_size = self._first_g + config.block_size + 1
         self._epochs = {}
-        for split in SPLITS:
-            self.tokens_of(split)
-            documents, key = self.corpus.splits[split].documents, order_key(config.seed, split)
+        for split in self.corpus.splits:
             stride = config.offset_stride if split == "train" else 0
-            self._epochs[split] = _Epochs(documents, self._variant, config.block_size, stride, key)
+            self._epochs[split] = _Epochs(
+                self.text_of(split).documents, self._variant, config.block_size, stride
+            )
 
     def rows_in_epoch(self, split: str, epoch: int) -> int:
         sizes = self._epochs[split].sizes
@@ -99,15 +99,15 @@ class FillInTheMiddle(CorpusProvider):
                 "W": [self._first_w, config.max_window_token + 1],
                 "G": [self._first_g, config.block_size + 1],
             },
-            "rows_per_epoch": {split: self.rows_in_epoch(split, 0) for split in SPLITS},
+            "rows_per_epoch": {split: self.rows_in_epoch(split, 0) for split in self._epochs},
             "batch_schema": schema(x=row, y=row, causal=("bool",), length=("int64",)),
         }
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
         config, ids, header = self.config, self.corpus.vocabulary.ids, self._header
-        tokens = self.corpus.splits[request.split].tokens
-        found = self._epochs[request.split].locate(request.first_row, request.rows)
+        tokens = self.tokens_of(request.split)
+        found = self._epochs[request.split].locate(request)
         starts, starts_in_document, lengths, gaps = found
         x = np.empty((request.rows, self._width), narrowest(0, self._vocab_size - 1))
         y = np.empty(x.shape, self.corpus.vocabulary.dtype)

@@ -15,15 +15,14 @@ from ...common.config import Settings, folder_of, suggest
 from ...common.errors import ConfigError
 from ...common.format.schema import narrowest
 from ..base import DataProviderBase, FileRequest, schema
-from ..columns import as_values
+from ..columns import as_array, as_values
 from ..fingerprint import NOT_CONTENT
 from ..randomness import seed_sequence
 from ..registry import resolve
-from ..sources.corpus import CorpusProvider
+from ..sources.corpus import FileProvider
 from ..sources.leaks import find_leaks
 from ..sources.settings import CorpusSettings
 from ..steps.order import permuted_bits
-from .chat_sft import ChatSFT
 
 SHARED = ("seed", "batch_size", "block_size", "batches_per_file")
 WEIGHT_STEPS = 10**6
@@ -133,8 +132,8 @@ class Mixture(DataProviderBase):
             alphabet = {"alphabet": "".join(sorted(known))}
             self._parts = [type(part)(part.config.model_copy(update=alphabet)) for part in self._parts]
         for part in self._parts:
-            if not part.fields:
-                part.build_file("train", 0)  # Which infers them.
+            if not part.fields or "type_name" not in vars(type(part)):
+                part.build_file("train", 0)  # Which finds the fields that it has not declared.
         self._check_alike()
         self._keep_validation_out()
         self._give_each_its_own_order()
@@ -147,12 +146,10 @@ class Mixture(DataProviderBase):
 
     def _keep_validation_out(self) -> None:
         """Let no source train on text that another validates on."""
-        readers = {
-            n: part for n, part in enumerate(self._parts) if isinstance(part, CorpusProvider | ChatSFT)
-        }
+        readers = {n: part for n, part in enumerate(self._parts) if isinstance(part, FileProvider)}
         if len(readers) > 1:
             names = [f"the source {self.config.sources[number].name!r}" for number in readers]
-            leaks = find_leaks([part.prepared_documents for part in readers.values()], names)
+            leaks = find_leaks([part.corpus.documents for part in readers.values()], names)
             for (number, part), leak in zip(readers.items(), leaks, strict=True):
                 if len(leak.spans):
                     self._replace(number, part.config.without(leak))
@@ -204,14 +201,17 @@ class Mixture(DataProviderBase):
         built = []
         for number, (part, first_row) in enumerate(zip(self._parts, firsts, strict=True)):
             if len(rows := np.flatnonzero(sources == number)):
-                own = replace(request, rows=len(rows), first_row=first_row, controls=controls)
+                own = replace(
+                    request, rows=len(rows), first_row=first_row, controls=controls, seed=part.config.seed
+                )
                 built.append((rows, as_values(part.sample_file(own), len(rows), "sample_file")))
         fields = {}
-        for name, value in built[0][1].items():
-            dtype = np.result_type(*(np.asarray(values[name]) for _, values in built))
-            fields[name] = np.empty((request.rows, *value.shape[1:]), dtype)
-            for rows, values in built:
-                fields[name][rows] = values[name]
+        for field in self._parts[0].fields:
+            pieces = [(rows, as_array(values[field.name])) for rows, values in built]
+            array = np.empty((request.rows, *field.shape), np.result_type(*(piece for _, piece in pieces)))
+            for rows, piece in pieces:
+                array[rows] = piece
+            fields[field.name] = array
         return fields | {"source": sources.astype(narrowest(0, len(firsts)))}
 
     def _sources_of(

@@ -35,6 +35,8 @@ class Block(NamedTuple):
     lengths: NDArray[np.int64]
     ends: NDArray[np.uint8]
     """What ends with each piece: `GOES_ON`, `ENDS_LINE` or `ENDS_DOCUMENT`."""
+    trainable: NDArray[np.bool_] | None = None
+    """For each token, if only some may carry a loss."""
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], ahead: int = 3) -> Iterator[R]:

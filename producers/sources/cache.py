@@ -74,9 +74,6 @@ class StoreWriter:
     def length(self, name: str) -> int:
         return self.arrays[name][1] if name in self.arrays else 0
 
-    def read(self, name: str) -> NDArray[Any]:
-        return _map(self._folder, name, *self.arrays[name])
-
     def take(self, name: str) -> NDArray[Any]:
         """Return an array that was only a step on the way, and leave it out of the entry."""
         (self._folder / f"{name}.bin").rename(self._folder / f"{name}.taken.bin")

@@ -4,7 +4,7 @@ import glob
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -120,18 +120,16 @@ def _descriptions(files: list[Path], chosen_format: str) -> set[Path]:
 
 @remembered
 def split_files(
-    corpus: Iterable[str], val_corpus: Iterable[str], chosen_format: str = "auto"
+    sources: Mapping[str, Iterable[str]], chosen_format: str = "auto"
 ) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Return the files of each split, and those left out. A file in both counts only for validation."""
-    (train, unused), (val, unused_in_val) = (
-        list_files(part, chosen_format) for part in (corpus, val_corpus)
-    )
-    if val:
-        held_out = {file.resolve() for file in val}
-        train = [file for file in train if file.resolve() not in held_out]
-        if not train:
+    """Return the files of each split, and those left out. A file that another split has is not in train."""
+    listings = {split: list_files(own, chosen_format) for split, own in sources.items()}
+    files = {split: found for split, (found, _) in listings.items()}
+    if held_out := {file.resolve() for split in files.keys() - {"train"} for file in files[split]}:
+        files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
+        if not files["train"]:
             raise CorpusError("val_corpus names every file of corpus, so none is left to train on")
-    return {"train": train, "val": val}, unused + unused_in_val
+    return files, [path for _, left_out in listings.values() for path in left_out]
 
 
 def report_left_out(paths: list[Path]) -> None:

@@ -16,9 +16,9 @@ from .settings import FileSettings
 _EXTENSIONS = (".jsonl", ".ndjson", ".json", ".parquet", ".npy", ".bin")
 
 
-def format_1_contents(config: FileSettings, chosen_format: str = "auto") -> dict[str, str | None]:
+def format_1_contents(config: FileSettings) -> dict[str, str | None]:
     """Return the settings that name files and had another value in format 1. None stands for any value."""
-    contents = _corpora(config.corpus, config.val_corpus, chosen_format).copy()
+    contents = _corpora(config.corpus, config.val_corpus, config.file_format).copy()
     if (tokenizer := config.tokenizer_content(format_1=True)) != config.tokenizer_content():
         contents["tokenizer"] = tokenizer
     return contents
@@ -26,7 +26,7 @@ def format_1_contents(config: FileSettings, chosen_format: str = "auto") -> dict
 
 @remembered
 def _corpora(corpus: tuple[str, ...], val_corpus: tuple[str, ...], chosen: str) -> dict[str, str | None]:
-    files, left_out = split_files(corpus, val_corpus, chosen)
+    files, left_out = split_files({"train": corpus, "val": val_corpus}, chosen)
     if not left_out and all(
         _kind(f, chosen) == kind_of(f, chosen) for part in files.values() for f in part
     ):

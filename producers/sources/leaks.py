@@ -17,7 +17,6 @@ from ...common.errors import CorpusError
 from ...common.kernels import kernel
 from ...common.protocol.directory import SPLITS
 from .cache import StoreWriter, open_store
-from .splits import hashes_of
 
 Spans = NDArray[np.int64]
 """(count, 2): where each starts and stops in the tokens."""
@@ -136,6 +135,15 @@ def _search(corpora: Sequence[Documents]) -> list[Spans]:
             if corpus.divisible and (other.name != corpus.name or corpus.has_val_corpus):
                 found[n].append(_shared(other.tokens, spans[m]["val"], corpus.tokens, train))
     return [_sparing_ends(_merged(np.concatenate(own)), c) for own, c in zip(found, corpora, strict=True)]
+
+
+def hashes_of(
+    tokens: NDArray[Any], starts: NDArray[np.int64], stops: NDArray[np.int64]
+) -> NDArray[np.uint64]:
+    """Hash each `tokens[starts[i]:stops[i]]`."""
+    data = tokens.data
+    hashes = (xxhash.xxh3_64_intdigest(data[a:b]) for a, b in zip(starts.data, stops.data, strict=True))
+    return np.fromiter(hashes, np.uint64, len(starts))
 
 
 def _hashes(corpus: Documents, spans: Spans) -> NDArray[np.uint64]:

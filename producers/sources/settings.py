@@ -12,7 +12,7 @@ from ..base import DataProviderBase
 from ..fingerprint import NOT_CONTENT
 from .files import SomeSources, Sources
 from .hub import files_hash, loaded_hash, tokenizer_path
-from .leaks import Documents, Leak, find_leaks
+from .leaks import Leak
 from .named import PYTHON_DOCS
 
 OWN_TOKENIZERS = ("chars", "bytes")
@@ -79,6 +79,20 @@ class FileSettings(DataProviderBase.Config):
         return self
 
     @property
+    def split_sources(self) -> dict[str, tuple[str, ...]]:
+        """What names the files of each split that has its own."""
+        return {"train": self.corpus} | ({"val": self.val_corpus} if self.val_corpus else {})
+
+    @property
+    def held_out_share(self) -> float:
+        """How much of `corpus` becomes `val`."""
+        return 0 if self.val_corpus else self.val_fraction
+
+    @property
+    def file_format(self) -> str:
+        return "auto"
+
+    @property
     def tokenizer_path(self) -> Path:
         """The file or folder of a Hugging Face tokenizer, which is fetched if need be."""
         return tokenizer_path(self.tokenizer, self.tokenizer_revision)
@@ -98,12 +112,6 @@ class FileSettings(DataProviderBase.Config):
         copy._leak = leak
         return copy
 
-    def leak_in(self, documents: Documents) -> Leak:
-        """Return what to leave out of these settings' own corpus, lest validation be trained on."""
-        if self._leak is None and self.val_corpus:
-            return find_leaks([documents])[0]
-        return self._leak or Leak.none()
-
 
 class CorpusSettings(FileSettings):
     alphabet: str = Field("", description="Characters that `chars` knows even if the corpus lacks them.")
@@ -117,6 +125,10 @@ class CorpusSettings(FileSettings):
     vocab_size: Annotated[int, Field(ge=1, le=2**30)] | None = Field(
         None, description="For a corpus of token ids, in place of `tokenizer`."
     )
+
+    @property
+    def file_format(self) -> str:
+        return self.corpus_format
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> Self:

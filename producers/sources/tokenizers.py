@@ -15,7 +15,7 @@ from ...common.errors import CorpusError
 from ...common.format.stream import digest
 from .hub import load_tokenizer
 from .readers import MAX_RECORD_CHARS
-from .vocabulary import Vocabulary
+from .text import Vocabulary
 
 PIECE_CHARS = 1 << 15
 CONTEXT_CHARS = 64

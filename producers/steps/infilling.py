@@ -9,8 +9,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from ...common.format.meta import IGNORE_INDEX
 from ...common.kernels import Ints, kernel, word
-from .masking import IGNORE_INDEX
 from .order import permute
 
 SINGLE_GAP, MULTI_GAP, VARIABLE = 0, 1, 2

@@ -1,16 +1,32 @@
 """Exact shuffled epochs with no list of rows: a keyed permutation of the row number."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...common.errors import ProviderError
 from ...common.kernels import kernel, word
+from ..base import FileRequest
 from ..randomness import seed_sequence
 
 ROUNDS = 6
 
 
+def epoch_order(request: FileRequest, count: int) -> NDArray[np.int64]:
+    """Return which of `count` items each row of a request holds.
+
+    Each epoch of `count` rows has every item once, in an order of its own that depends only on the seed and
+    the split. Any row costs the same, however far on it is. Put `count` into `build_meta` as
+    `rows_per_epoch`, so that trainers know the epochs.
+    """
+    if count < 1:
+        raise ProviderError(f"an epoch of {request.split} needs at least one item, not {count}")
+    return _items(request.first_row, request.rows, count, order_key(request.seed, request.split))
+
+
+@cache
 def order_key(seed: int, split: str) -> np.uint64:
     return np.uint64(seed_sequence(seed, f"{split} order", 0).generate_state(1, np.uint64)[0])
 
@@ -45,8 +61,7 @@ def permute(number: int, count: int, key: np.uint64) -> int:
 
 
 @kernel
-def epoch_order(first_row: int, rows: int, count: int, key: np.uint64) -> NDArray[np.int64]:
-    """Return which of `count` items each row holds, when every epoch has each item once."""
+def _items(first_row: int, rows: int, count: int, key: np.uint64) -> NDArray[np.int64]:
     items = np.empty(rows, np.int64)
     for i in range(rows):
         epoch, number = divmod(first_row + i, count)

@@ -1,19 +1,22 @@
 """Selectors: which positions of a window a model must predict."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from ...common.config import validate
-from ...common.errors import ConfigError
+from ...common.errors import ConfigError, ProviderError
+from ...common.kernels import Ints
 from ..fingerprint import NOT_CONTENT, Variant
 from ..plugins import find_class
 from ..randomness import below, keys, uniform
-from . import masking
-from .windows import Windows
+from ..sources.text import Vocabulary
+from . import picking
+from .windows import Rows
 
 
 class Selection(NamedTuple):
@@ -29,7 +32,7 @@ class Selector(Variant):
     always_mask: ClassVar[bool] = False
     """Whether every picked position becomes `[MASK]`, instead of BERT's 80/10/10."""
     gives_t: ClassVar[bool] = False
-    """Whether `select` fills `Selection.t`."""
+    """Set it if `select` returns each row's rate as `Selection.t`. Batches then have the field `t`."""
 
     val_loss_stale_count: Annotated[int, NOT_CONTENT] = Field(
         10, ge=1, description="Evaluations without improvement before a curriculum moves on."
@@ -40,16 +43,60 @@ class Selector(Variant):
         """BERT spares them. A model that writes by unmasking must learn them, or it cannot end a text."""
         return not self.gives_t
 
-    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         """Pick positions, drawing only from `rng`."""
         raise NotImplementedError(f"{type(self).__name__} must define select(windows, rng)")
 
 
-def _independent(
-    windows: Windows, rng: np.random.Generator, rates: NDArray[np.float64]
-) -> NDArray[np.bool_]:
+def select(
+    rows: Rows,
+    selectors: Selector | Sequence[Selector],
+    rng: np.random.Generator,
+    vocabulary: Vocabulary,
+    stages: Ints | None = None,
+) -> Rows:
+    """Return `rows` with the positions to predict as `trainable`, and with `t`.
+
+    Padding is never picked, nor is a position that was already marked as not trainable.
+
+    Args:
+        selectors: One for all rows, or several.
+        stages: (rows,): with several selectors, the number of each row's.
+    """
+    count = len(rows.tokens)
+    picked, t = np.zeros(rows.tokens.shape, np.bool_), np.ones(count, np.float32)
+    for number, selector in enumerate([selectors] if isinstance(selectors, Selector) else selectors):
+        own = np.flatnonzero((np.zeros(count) if stages is None else stages) == number)
+        if len(own) == count:  # Nothing to gather or scatter.
+            picked, t[:] = _picks(selector, rows, rng, vocabulary)
+        elif len(own):
+            part = Rows(*(value if value is None else value[own] for value in cast(Any, rows)))
+            picked[own], t[own] = _picks(selector, part, rng, vocabulary)
+    return rows._replace(trainable=picked if rows.trainable is None else picked & rows.trainable, t=t)
+
+
+def _picks(
+    selector: Selector, windows: Rows, rng: np.random.Generator, vocabulary: Vocabulary
+) -> tuple[NDArray[np.bool_], NDArray[np.float32] | float]:
+    """Run a selector, which may be a user's: the kernels after it check no bounds."""
+    result, name = selector.select(windows, rng), type(selector).__name__
+    picked, t = result if isinstance(result, Selection) else (result, None)
+    picked = np.require(picked, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
+    if picked.dtype != np.bool_ or picked.shape != windows.tokens.shape:
+        raise ProviderError(
+            f"{name}.select must pick with a bool array of shape {windows.tokens.shape}, "
+            f"not {picked.dtype} of shape {picked.shape}"
+        )
+    if (t is not None) != selector.gives_t:
+        raise ProviderError(f"{name}.select must return `t` exactly when its class sets gives_t = True")
+    spared = vocabulary.special_runs if selector.spares_special_tokens else vocabulary.filler_runs
+    picking.spare(picked.view(np.uint8), windows.tokens, windows.lengths, spared)
+    return picked, 1.0 if t is None else t
+
+
+def _independent(windows: Rows, rng: np.random.Generator, rates: NDArray[np.float64]) -> NDArray[np.bool_]:
     picked = np.empty(windows.tokens.shape, np.uint8)
-    masking.pick_independent(picked, windows.lengths, keys(rng, len(picked)), rates)
+    picking.pick_independent(picked, windows.lengths, keys(rng, len(picked)), rates)
     return picked.view(np.bool_)
 
 
@@ -59,7 +106,7 @@ class Fixed(Selector):
     type_name = "fixed"
     mask_probability: float = Field(gt=0, le=1, description="Chance that a position is picked.")
 
-    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         rates = np.full(len(windows.tokens), self.mask_probability)
         return Selection(_independent(windows, rng, rates))
 
@@ -76,7 +123,7 @@ class Random(_Unmasking):
     type_name = "random"
     max_masked_ratio: float = Field(gt=0, le=1, description="A row's rate is uniform below this.")
 
-    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         rates = uniform(rng, len(windows.tokens)) * self.max_masked_ratio
         return Selection(_independent(windows, rng, rates))
 
@@ -88,7 +135,7 @@ class Diffusion(Selector):
     always_mask = True
     gives_t = True
 
-    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         t = (1 - 0.999 * uniform(rng, len(windows.tokens))).astype(np.float32)
         return Selection(_independent(windows, rng, t.astype(np.float64)), t)
 
@@ -101,9 +148,9 @@ class Sticky(_Unmasking):
     p1_probability: float = Field(gt=0, le=1, description="Chance a round, with no picked neighbour.")
     p2_probability: float = Field(ge=0, le=1, description="Chance a round, beside a picked position.")
 
-    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         picked = np.empty(windows.tokens.shape, np.uint8)
-        masking.pick_sticky(
+        picking.pick_sticky(
             picked,
             windows.lengths,
             keys(rng, len(picked)),
@@ -121,10 +168,10 @@ class Span(_Unmasking):
     always_mask = True
     spans_count: int = Field(ge=1, le=65_536, description="Spans in a row. They may touch.")
 
-    def select(self, windows: Windows, rng: np.random.Generator) -> Selection:
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         picked = np.empty(windows.tokens.shape, np.uint8)
         ends = below(rng, windows.lengths[:, None], (len(picked), 2 * self.spans_count))
-        masking.pick_spans(picked, np.sort(ends, axis=1))
+        picking.pick_spans(picked, np.sort(ends, axis=1))
         return Selection(picked.view(np.bool_))
 
 

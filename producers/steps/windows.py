@@ -1,71 +1,86 @@
-"""Choosing windows of a corpus."""
+"""`Rows`, the value that the steps hand on, and the steps that cut rows out of a text."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from ...common.errors import ProviderError
 from ...common.kernels import Ints, kernel
+from ..base import FileRequest
 from ..randomness import below
+from ..sources.text import Text
 
 
-class Windows(NamedTuple):
-    """Rows of uncorrupted text."""
+class Rows(NamedTuple):
+    """Rows of uncorrupted tokens, with what the steps so far have found out about them."""
 
     tokens: Ints
-    """(rows, block_size), in the narrowest signed type that holds the vocabulary."""
+    """(rows, width), in the narrowest signed type that holds the vocabulary."""
     lengths: NDArray[np.int64]
     """(rows,): how many tokens of each row are text. The rest is padding."""
+    trainable: NDArray[np.bool_] | None = None
+    """(rows, width): the positions that carry a loss, once `select` or `pack` has said."""
+    positions: Ints | None = None
+    """(rows, width), for packed rows: from 0 in each document, and in the padding."""
+    origins: NDArray[np.int64] | None = None
+    """(rows,), for windows: where each starts in its text."""
+    t: NDArray[np.float32] | None = None
+    """(rows,), after `select`: each row's masking rate, or 1 if its selector gives none."""
 
 
-@kernel
-def gather(rows: Ints, tokens: NDArray[Any], starts: Ints, lengths: Ints, pad_id: int) -> None:
-    """Fill each row with its run of `tokens`, then with padding."""
-    for i in range(len(rows)):
-        row, source = rows[i], tokens[starts[i] : starts[i] + lengths[i]]
-        for j in range(len(source)):
-            row[j] = source[j]
-        row[len(source) :] = pad_id
+def cut_windows(
+    text: Text, starts: ArrayLike, width: int, lengths: ArrayLike | None = None, pad_id: int = 0
+) -> Rows:
+    """Return one row of `width` tokens for each of `starts`.
 
+    Args:
+        lengths: Ends each row sooner. A row also ends where the text does, and is padded with `pad_id`.
 
-class UniformWindows:
-    """Full windows that start anywhere, each as likely as any other."""
-
-    def __init__(self, tokens: NDArray[Any], width: int, dtype: np.dtype[Any]) -> None:
-        self._tokens, self._width, self._dtype = tokens, width, dtype
-
-    def draw(self, rng: np.random.Generator, rows: int) -> Windows:
-        starts = below(rng, len(self._tokens) - self._width + 1, rows)
-        windows = Windows(np.empty((rows, self._width), self._dtype), np.full(rows, self._width))
-        gather(windows.tokens, self._tokens, starts, windows.lengths, 0)
-        return windows
-
-
-class LineWindows:
-    """As many whole lines as fit, from a uniformly drawn one on.
-
-    A line longer than a row counts as several: full rows, then what is left.
+    Raises:
+        ProviderError: If a row starts outside the text.
     """
-
-    def __init__(
-        self, tokens: NDArray[Any], lines: NDArray[np.int64], width: int, dtype: np.dtype[Any], pad: int
-    ) -> None:
-        self._tokens, self._lines, self._width = tokens, _divided(lines, width), width
-        self._dtype, self._pad = dtype, pad
-
-    def draw(self, rng: np.random.Generator, rows: int) -> Windows:
-        lines = self._lines
-        starts = lines[below(rng, len(lines) - 1, rows)]
-        lengths = lines[np.searchsorted(lines, starts + self._width, "right") - 1] - starts
-        windows = Windows(np.empty((rows, self._width), self._dtype), lengths)
-        gather(windows.tokens, self._tokens, starts, lengths, self._pad)
-        return windows
+    origins = np.asarray(starts, np.int64)
+    room = len(text.tokens) - origins
+    if origins.ndim != 1 or (origins < 0).any() or (room < 0).any():
+        raise ProviderError(f"cut_windows needs a list of starts from 0 to {len(text.tokens):,}")
+    kept = np.minimum(room, width if lengths is None else np.asarray(lengths, np.int64).clip(0, width))
+    rows = Rows(np.empty((len(origins), width), text.vocabulary.dtype), kept, origins=origins)
+    _gather(rows.tokens, text.tokens, origins, kept, pad_id)
+    return rows
 
 
-def _divided(lines: NDArray[np.int64], width: int) -> NDArray[np.int64]:
-    """Return the offsets of `lines`, and one more after each `width` tokens within a line."""
+def random_windows(text: Text, request: FileRequest, width: int) -> Rows:
+    """Return full windows that start anywhere, each as likely as any other. They make no epochs."""
+    return cut_windows(text, below(request.rng, max(len(text.tokens) - width, 0) + 1, request.rows), width)
+
+
+def line_windows(
+    text: Text, request: FileRequest, width: int, lines: NDArray[np.int64], pad_id: int
+) -> Rows:
+    """Return as many whole lines as fit in a row, from a uniformly drawn one on.
+
+    Args:
+        lines: From `short_lines`. Any other pieces of the text will do, such as its documents.
+    """
+    starts = lines[below(request.rng, len(lines) - 1, request.rows)]
+    lengths = lines[np.searchsorted(lines, starts + width, "right") - 1] - starts
+    return cut_windows(text, starts, width, lengths, pad_id)
+
+
+def short_lines(lines: NDArray[np.int64], width: int) -> NDArray[np.int64]:
+    """Return the offsets `lines`, and one more after each `width` tokens within a line."""
     pieces = -(-np.diff(lines) // width)
     if (pieces == 1).all():
         return lines  # Mapped from the cache, and so shared between workers.
     within = np.arange(pieces.sum()) - np.repeat(pieces.cumsum() - pieces, pieces)
     return np.append(np.repeat(lines[:-1], pieces) + width * within, lines[-1])
+
+
+@kernel
+def _gather(rows: Ints, tokens: NDArray[Any], starts: Ints, lengths: Ints, pad_id: int) -> None:
+    for i in range(len(rows)):
+        row, source = rows[i], tokens[starts[i] : starts[i] + lengths[i]]
+        for j in range(len(source)):
+            row[j] = source[j]
+        row[len(source) :] = pad_id

@@ -1,25 +1,20 @@
-"""Render, tokenize and mask chats once, into a cache entry.
-
-The entry holds `tokens`, `scored` (1 where a token carries a loss), each chat's `offsets` into both,
-and the numbers of the chats in `train` and in `val`.
-"""
+"""Render and tokenize chats, and mark the tokens that carry a loss."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ....common.errors import ConfigError, CorpusError
-from ..blocks import in_parallel
+from ..blocks import ENDS_DOCUMENT, Block, in_parallel
 from ..cache import StoreWriter
 from ..hub import load_tokenizer
-from ..readers import Reader, kind_of, showing_progress
-from ..splits import hashes_of, hold_out
+from ..readers import Reader, kind_of
+from ..splits import write_splits
 from ..tokenizers import vocabulary_of
 from .conversations import parse_record
 from .fields import FieldError, Fields, without_filler
@@ -29,15 +24,6 @@ from .settings import ChatSettings
 from .template import Rendered
 
 CHATS_AT_ONCE = 256
-
-
-class Chats(NamedTuple):
-    """Chats one after another."""
-
-    tokens: NDArray[Any]
-    scored: NDArray[np.bool_]
-    lengths: list[int]
-    counts: Counter[str]
 
 
 class Preparation:
@@ -53,37 +39,29 @@ class Preparation:
 
     def write(self, out: StoreWriter, files: dict[str, list[Path]]) -> dict[str, Any]:
         """Write the entry's arrays, and return its facts."""
-        lengths: list[int] = []
-        with showing_progress("Tokenizing", [*files["train"], *files["val"]], self._reader) as advance:
-            for split in ("train", "val") if files["val"] else ("train",):
-                first = len(lengths)
-                for chats in in_parallel(self._encode, _groups(self._render(files[split]))):
-                    out.append("tokens", chats.tokens, self._vocabulary.stored_dtype)
-                    out.append("scored", chats.scored, np.bool_)
-                    lengths += chats.lengths
-                    self._counts.update(chats.counts)
-                    advance()
-                if len(lengths) == first:
-                    raise self._nothing_left(files[split])
-        offsets = np.cumsum([0, *lengths])
-        if files["val"]:
-            held_out = np.arange(len(lengths)) >= first
-        else:
-            hashes = hashes_of(out.read("tokens"), offsets[:-1], offsets[1:])
-            held_out = hold_out(hashes, np.diff(offsets), self._settings.val_fraction)
-        out.append("offsets", offsets, np.int64)
-        out.append("train", np.flatnonzero(~held_out), np.int64)
-        out.append("val", np.flatnonzero(held_out), np.int64)
+        dtype, share = self._vocabulary.stored_dtype, self._settings.held_out_share
+        facts = write_splits(out, files, self._reader, self._blocks, dtype, share, divisible=False)
         source, prompt_format, stops = self._renderer.prompting()
-        return {
+        return facts | {
+            "separator": None,
             "vocabulary": asdict(self._vocabulary),
-            "counts": {"kept": len(lengths), "tokens": int(offsets[-1]), **self._counts},
+            "counts": dict(self._counts),
             "metadata_fields": sorted(self._fields.metadata),
             "first_skipped": self._first_skipped,
             "tokenizer_options": self._renderer.special | {"chat_template": source},
             "prompt_format": prompt_format,
             "stop_token_ids": list(map(self._backend.token_to_id, stops)),
         }
+
+    def _blocks(self, files: list[Path]) -> Iterator[Block]:
+        kept, chats = self._counts["kept"], self._render(files)
+        for block, counts in in_parallel(
+            self._encode, iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])
+        ):
+            self._counts.update(counts)
+            yield block
+        if self._counts["kept"] == kept:
+            raise self._nothing_left(files)
 
     def _render(self, files: list[Path]) -> Iterator[tuple[str, Rendered]]:
         """Yield each chat that has a reply to learn, with where it was found."""
@@ -119,7 +97,7 @@ class Preparation:
         self._counts["skipped"] += 1
         self._first_skipped = self._first_skipped or trouble
 
-    def _encode(self, group: list[tuple[str, Rendered]]) -> Chats:
+    def _encode(self, group: list[tuple[str, Rendered]]) -> tuple[Block, Counter[str]]:
         size, policy = self._settings.block_size, self._settings.too_long
         encoded = self._tokenizer.encode([chat for _, chat in group])
         scored = np.zeros(sum(min(len(ids), size) for ids, _ in encoded), np.bool_)
@@ -142,8 +120,10 @@ class Preparation:
             rows.append(ids[:size])
             counts["truncated"] += too_long
             start += len(rows[-1])
-        counts["scored_tokens"] = int(scored.sum())
-        return Chats(np.concatenate(rows), scored[:start], list(map(len, rows[1:])), counts)
+        lengths = np.array(list(map(len, rows[1:])), np.int64)
+        counts.update(kept=len(lengths), tokens=start, scored_tokens=int(scored.sum()))
+        ends = np.full(len(lengths), ENDS_DOCUMENT, np.uint8)
+        return Block(np.concatenate(rows), lengths, ends, scored[:start]), counts
 
     def _nothing_left(self, files: list[Path]) -> CorpusError:
         return CorpusError(
@@ -152,7 +132,3 @@ class Preparation:
             f"{self._counts['too_long']:,} are too long for block_size = {self._settings.block_size:,}, "
             f"and {self._counts['skipped']:,} were skipped. {self._first_skipped or ''}".rstrip()
         )
-
-
-def _groups(chats: Iterator[tuple[str, Rendered]]) -> Iterator[list[tuple[str, Rendered]]]:
-    return iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])

@@ -41,8 +41,8 @@ def describe(report: Mapping[str, Any], rows: Mapping[str, int], batch_size: int
     lines = [
         f"Chats: {report['kept']:,} kept ({report['truncated']:,} of them truncated), "
         f"{sum(report[key] for key in _DROPPED):,} dropped{f' ({causes})' * bool(causes)}.",
-        f"Rows: {rows['train']:,} train and {rows['val']:,} val, {report['row_fill']:.1%} full. "
-        f"{report['loss_share']:.1%} of the tokens carry a loss.",
+        f"Rows: {' and '.join(f'{count:,} {split}' for split, count in rows.items())}, "
+        f"{report['row_fill']:.1%} full. {report['loss_share']:.1%} of the tokens carry a loss.",
     ]
     lines += [
         f"{split} has fewer rows than a batch ({rows[split]:,} against {batch_size:,}), so each of its "

@@ -8,19 +8,22 @@ import torch
 from support import TINY_MODEL, metrics, provider_for, rows_of
 
 from batchspool.consumer import TextCodec
-from batchspool.producers.steps.order import epoch_order
+from batchspool.producers import FileRequest
+from batchspool.producers.steps import epoch_order
 
 
 @pytest.mark.parametrize("count", [*range(1, 70, 4), 128, 1000, 65_536, 65_537])
 def test_each_epoch_is_a_permutation_of_its_own(count):
-    first, second = epoch_order(count * 10**9, 2 * count, count, np.uint64(5)).reshape(2, -1)
+    first, second = epoch_order(
+        FileRequest("train", 0, 2 * count, count * 10**9, None, {}, 5), count
+    ).reshape(2, -1)
     assert sorted(first) == sorted(second) == list(range(count))
     assert count < 9 or (first != second).any()
 
 
 @pytest.mark.parametrize("count", [5, 40])
 def test_any_item_is_as_likely_as_any_other_to_follow_any(count):
-    epochs = epoch_order(0, count * 40_000, count, np.uint64(1)).reshape(-1, count)
+    epochs = epoch_order(FileRequest("train", 0, count * 40_000, 0, None, {}, 1), count).reshape(-1, count)
     pairs = np.bincount(epochs[:, 0] * count + epochs[:, 1], minlength=count**2)
     pairs = pairs.reshape(count, count)[~np.eye(count, dtype=bool)]
     assert ((pairs - pairs.mean()) ** 2 / pairs.mean()).sum() < len(pairs) + 5 * (2 * len(pairs)) ** 0.5

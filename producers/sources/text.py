@@ -1,4 +1,4 @@
-"""What token ids mean."""
+"""A split's tokens, and what their ids mean."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +41,10 @@ class Vocabulary:
 
     def with_roles(self, roles: tuple[str, ...]) -> "Vocabulary":
         """Return this vocabulary with a new id, after the others, for each role that it lacks."""
-        added = {role: self.size + n for n, role in enumerate(r for r in roles if r not in self.ids)}
+        added = {
+            role: self.size + n
+            for n, role in enumerate(r for r in dict.fromkeys(roles) if r not in self.ids)
+        }
         special = [*self.special, *added.values()]
         return Vocabulary(self.size + len(added), self.ids | added, special, self.codec)
 
@@ -59,3 +62,18 @@ def _runs(ids: list[int]) -> NDArray[np.int64]:
     array = np.array(ids, np.int64)
     runs = np.split(array, np.flatnonzero(np.diff(array) > 1) + 1)
     return np.array([(run[0], len(run)) for run in runs if len(run)], np.int64).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Text:
+    """One split of a corpus. Its arrays are read-only, and usually mapped from the cache."""
+
+    tokens: NDArray[Any]
+    """All its ids as one run."""
+    documents: NDArray[np.int64]
+    """Where each document starts in `tokens`, and then where the last one ends."""
+    vocabulary: Vocabulary
+    lines: NDArray[np.int64] | None = None
+    """The same for lines, if the provider aligns to them."""
+    trainable: NDArray[np.bool_] | None = None
+    """For each token, whether it may carry a loss, as the replies in chats do. None means that all may."""

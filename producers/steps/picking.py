@@ -1,4 +1,4 @@
-"""Kernels that select, corrupt and label. Each takes one random key a row, and fills arrays in place.
+"""Kernels behind the selectors. Each takes one random key a row, and fills arrays in place.
 
 `picked` is (rows, T) uint8, holding 0 or 1. A position at or past its row's length is never picked.
 """
@@ -10,10 +10,7 @@ from numpy.typing import NDArray
 
 from ...common.kernels import Ints, fill, kernel, word
 
-IGNORE_INDEX = -100
 STICKY_ROUNDS = 1000
-MASK_BELOW = int(0.8 * 2**32)
-REPLACE_BELOW = int(0.9 * 2**32)
 
 Keys = NDArray[np.uint64]
 Picked = NDArray[np.uint8]
@@ -117,57 +114,3 @@ def spare(picked: Picked, tokens: Ints, lengths: Ints, special_runs: Ints) -> No
             low, high = source.dtype.type(first), source.dtype.type(first + count - 1)
             for j in range(len(row)):
                 row[j] &= (source[j] < low) | (source[j] > high)
-
-
-@kernel
-def corrupt(
-    x: Ints,
-    tokens: Ints,
-    picked: Picked,
-    keys: Keys,
-    bert: NDArray[np.bool_],
-    mask_id: int,
-    vocab_size: int,
-    special_runs: Ints,
-) -> None:
-    """Copy `tokens` to `x`, with picked positions masked or, in `bert` rows, corrupted 80/10/10.
-
-    Replacements are uniform over the ids outside `special_runs`, which are sorted (first, count).
-    """
-    width = x.shape[1]
-    words = np.empty(width // 2 + 1, np.uint64)
-    draws = words.view(np.uint32)
-    others = np.empty(width, np.uint32)
-    ordinary_count = vocab_size - special_runs[:, 1].sum()
-    scale = np.float32(ordinary_count / (REPLACE_BELOW - MASK_BELOW))
-    last = np.int32(ordinary_count - 1)
-    for i in range(len(x)):
-        out, source, chosen = x[i], tokens[i], picked[i]
-        if not bert[i]:
-            for j in range(width):
-                token = source[j]
-                out[j] = mask_id if chosen[j] else token
-            continue
-        fill(words, keys[i], 0)
-        # Where in the replacement tenth a draw fell says which token replaces.
-        for j in range(width):
-            others[j] = min(np.int32(np.float32(np.int32(draws[j] - MASK_BELOW)) * scale), last)
-        for first, count in special_runs:
-            if first + count == vocab_size:  # No ordinary id lies beyond it.
-                break
-            for j in range(width):
-                others[j] += np.uint32(count) if others[j] >= np.uint32(first) else np.uint32(0)
-        for j in range(width):
-            token, other, draw = source[j], others[j], draws[j]
-            changed = mask_id if draw < MASK_BELOW else other
-            out[j] = changed if (chosen[j] != 0) & (draw < REPLACE_BELOW) else token
-
-
-@kernel
-def label(y: Ints, tokens: Ints, picked: Picked) -> None:
-    """Put the original token at picked positions, and `IGNORE_INDEX` elsewhere."""
-    for i in range(len(y)):
-        out, source, chosen = y[i], tokens[i], picked[i]
-        for j in range(len(out)):
-            token = source[j]
-            out[j] = token if chosen[j] else IGNORE_INDEX

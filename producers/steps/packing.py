@@ -1,0 +1,93 @@
+"""Whole documents, several to a row: plan the rows once, and then lay out any of them."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ...common.errors import ProviderError
+from ...common.format.schema import narrowest
+from ...common.kernels import Ints, kernel
+from ...packing.plan import Numbers, plan_packing
+from ...packing.sequences import write_item, write_padding
+from ..sources.text import Text
+from .windows import Rows
+
+
+class RowPlan(NamedTuple):
+    """Row `r` holds the documents `documents[firsts[r]:firsts[r + 1]]`."""
+
+    firsts: Numbers
+    documents: Numbers
+    width: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.firsts) - 1
+
+
+def plan_rows(
+    text: Text, width: int, packing: Literal["none", "greedy", "best_fit"] = "best_fit"
+) -> RowPlan:
+    """Decide which documents share a row. Call it in `setup`: it looks at every document's length.
+
+    Raises:
+        ConfigError: If a document is longer than `width`.
+    """
+    lengths = np.diff(text.documents)
+    if packing == "none":
+        lengths, packing = np.maximum(lengths, width), "greedy"
+    plan = plan_packing(lengths, width, packing)
+    order = np.argsort(plan.starts)
+    return RowPlan(np.searchsorted(plan.starts[order], np.arange(plan.rows + 1) * width), order, width)
+
+
+def pack(text: Text, plan: RowPlan, numbers: ArrayLike, pad_id: int = 0) -> Rows:
+    """Return the rows of a plan that have these numbers, as `epoch_order(request, plan.rows)` gives them.
+
+    They have `positions`. What is `trainable` is what the text says, or else all but the padding.
+    """
+    chosen = np.asarray(numbers, np.int64)
+    if chosen.ndim != 1 or (chosen < 0).any() or (chosen >= plan.rows).any():
+        raise ProviderError(f"pack needs a list of row numbers below {plan.rows:,}")
+    shape = (len(chosen), plan.width)
+    tokens, positions = (
+        np.empty(shape, text.vocabulary.dtype),
+        np.empty(shape, narrowest(0, plan.width - 1)),
+    )
+    lengths, trainable = np.empty(len(chosen), np.int64), np.empty(shape, np.bool_)
+    source = (text.documents, text.tokens, text.trainable)
+    _lay_out(tokens, lengths, trainable, positions, chosen, plan.firsts, plan.documents, *source, pad_id)
+    return Rows(tokens, lengths, trainable, positions)
+
+
+@kernel
+def _lay_out(
+    ids: Ints,
+    lengths: Numbers,
+    trainable: NDArray[np.bool_],
+    positions: Ints,
+    rows: Numbers,
+    firsts: Numbers,
+    documents: Numbers,
+    offsets: Numbers,
+    tokens: NDArray[Any],
+    may_train: NDArray[np.bool_] | None,
+    pad_id: int,
+) -> None:
+    for i, row in enumerate(rows):
+        start = 0
+        for document in documents[firsts[row] : firsts[row + 1]]:
+            first = offsets[document]
+            source = tokens[first : min(offsets[document + 1], first + ids.shape[1] - start)]
+            write_item(ids[i, start:], positions[i, start:], source)
+            out = trainable[i, start : start + len(source)]
+            if may_train is None:
+                out[:] = True
+            else:
+                given = may_train[first:]
+                for j in range(len(out)):
+                    out[j] = given[j]
+            start += len(source)
+        write_padding(ids[i, start:], positions[i, start:], pad_id)
+        trainable[i, start:], lengths[i] = False, start

@@ -32,7 +32,8 @@ def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
         notes = (read_note(queue, tag=tag) for tag in reversed(list_notes(queue).values()))
         status = {
             "queue": queue.root,
-            "stream": meta and {key: meta[key] for key in _STREAM_KEYS} | {"settings": meta["stream"]},
+            "stream": meta
+            and {key: getattr(meta, key) for key in _STREAM_KEYS} | {"settings": meta.stream},
             "splits": {split: _backlog(queue, split) for split in SPLITS},
             "producers": [_describe(peer, "busy_share") for peer in peers if not peer.is_trainer],
             "trainers": [_describe(p, "wait_share") | _place(p, cursors) for p in peers if p.is_trainer],

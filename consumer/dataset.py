@@ -4,6 +4,7 @@ import os
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from time import perf_counter
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from ..common.errors import ConfigError, ControlsError, QueueError
 from ..common.format.files import reuse_large_buffers
+from ..common.format.meta import Meta
 from ..common.format.stream import Stream
 from ..common.protocol.cursors import ENDLESS
 from ..common.protocol.directory import SPLITS, QueueDir, check_split
@@ -106,9 +108,13 @@ class DatasetConsumer:
         """Stop the threads and leave the queue. `state_dict` and `stats` still work."""
         self._finalizer()
 
-    @property
+    @cached_property
     def meta(self) -> dict[str, Any]:
         """The stream's description. Blocks until a producer has given one."""
+        return self._meta.as_dict()
+
+    @property
+    def _meta(self) -> Meta:
         if self._session.meta is None:
             self._check_usable()
         return self._session.bind()
@@ -168,14 +174,14 @@ class DatasetConsumer:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: small, JSON-able, the same on every rank."""
-        meta = self.meta
+        meta = self._meta
         return {
             "format_version": STATE_VERSION,
-            "stream": from_json(to_json(meta["stream"])),
+            "stream": from_json(to_json(meta.stream)),
             "positions": {split: self._position(split) for split in SPLITS},
             "controls": from_json(to_json(self._controls)),
-            "first_files": meta["first_files"],
-            "made_with": from_json(to_json(meta.get("made_with"))),
+            "first_files": meta.first_files,
+            "made_with": from_json(to_json(meta.made_with)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:

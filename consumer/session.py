@@ -10,8 +10,8 @@ from typing import Any
 from ..common.errors import StreamMismatchError
 from ..common.filesystem import remove
 from ..common.format import records
-from ..common.format.meta import info_of, read_meta, same_build
-from ..common.format.stream import Stream, differences, tag_of
+from ..common.format.meta import Meta, read_meta
+from ..common.format.stream import Stream, differences
 from ..common.protocol.cursors import Cursor, list_cursors, window
 from ..common.protocol.directory import CURSORS, REFUSED, Backoff, FileId, QueueDir
 from ..common.protocol.entries import Entry
@@ -35,7 +35,7 @@ class QueueSession:
         self._in_crowd = world_size > FEW
         self.longest_pause_s = 0.25 if self._in_crowd else 0.05
         """Between looks while the trainer is blocked. The ranks of a large job share one file server."""
-        self.meta: dict[str, Any] | None = None
+        self.meta: Meta | None = None
         self.counts: Counter[str] = Counter()
         self._timeout_s, self._expect = timeout_s, expect
         self._named = stream
@@ -67,7 +67,7 @@ class QueueSession:
                 self._refuse_other(served, saved)
         self._saved = saved
 
-    def bind(self) -> dict[str, Any]:
+    def bind(self) -> Meta:
         """Return the stream's description, waiting until one can be trusted."""
         if self.meta is None:
             backoff, is_due = Backoff(shortest_s=0.005, longest_s=self.longest_pause_s), True
@@ -77,7 +77,7 @@ class QueueSession:
                     time.sleep(backoff.next_s())
             self._check_expectations(meta)
             with self._writing():
-                self._member.announce(State.BOUND, info_of(meta))
+                self._member.announce(State.BOUND, meta)
             self.meta = meta
         return self.meta
 
@@ -96,11 +96,11 @@ class QueueSession:
         finally:
             entry.close()
 
-    def _producers(self) -> list[Mapping[str, Any]]:
+    def _producers(self) -> list[Meta]:
         peers = self.roster.look(max_age_s=0).values()
-        return [peer.info for peer in peers if peer.serving and peer.alive and peer.info]
+        return [peer.meta for peer in peers if peer.serving and peer.alive and peer.meta]
 
-    def _trusted_meta(self, *, even_unserved: bool) -> dict[str, Any] | None:
+    def _trusted_meta(self, *, even_unserved: bool) -> Meta | None:
         producers, named, saved = self._producers(), self._named, self._saved
         for producer in producers:
             self._refuse_other(producer, saved)
@@ -108,14 +108,14 @@ class QueueSession:
         if meta is None:
             return None
         if producers:
-            return meta if any(same_build(meta, producer) for producer in producers) else None
-        if named and (named.fingerprint != meta["fingerprint"] or named.code not in (None, meta["code"])):
+            return meta if any(meta.same_build(producer) for producer in producers) else None
+        if named and (named.fingerprint != meta.fingerprint or named.code not in (None, meta.code)):
             return None
         return None if saved and saved.objection(meta) else meta
 
-    def _refuse_other(self, served: Mapping[str, Any], saved: SavedState | None) -> None:
+    def _refuse_other(self, served: Meta, saved: SavedState | None) -> None:
         named = self._named
-        if named and (found := differences(named.settings, served["stream"], "this config", "the queue")):
+        if named and (found := differences(named.settings, served.stream, "this config", "the queue")):
             raise StreamMismatchError(
                 f"{self.queue} serves another stream: {found}. Give both sides the same settings, or use "
                 "another queue directory."
@@ -127,8 +127,8 @@ class QueueSession:
                 "(the reference trainer: --set train.allow_new_stream=true)."
             )
 
-    def _check_expectations(self, meta: Mapping[str, Any]) -> None:
-        offered = {**meta["stream"], **meta}
+    def _check_expectations(self, meta: Meta) -> None:
+        offered = {**meta.stream, **meta.as_dict()}
         for key, value in self._expect.items():
             if key not in offered or offered[key] != value:
                 found = f"has {offered[key]!r}" if key in offered else "has no such key"
@@ -139,7 +139,7 @@ class QueueSession:
 
     def open_cursor(self, split: str, batches: range, controls: Mapping[str, Any]) -> tuple[Cursor, Entry]:
         """Ask the producers for `batches` of a split."""
-        tag = tag_of(self.bind()["fingerprint"], controls)
+        tag = self.bind().tag(controls)
         if controls:  # Asking again deserves another try: what they name may be there by now.
             with self._writing():
                 clear_notes(self.queue, tag=tag)
@@ -168,18 +168,18 @@ class QueueSession:
             return
         meta, cursors = self.bind(), list_cursors(self.queue)
         for file in files:
-            end = (file.file_idx + 1) * meta["batches_per_file"]
+            end = (file.file_idx + 1) * meta.batches_per_file
             behind = [
                 cursor for cursor in cursors if cursor.split == file.split and cursor.next_batch < end
             ]
             if not behind or not self._wanted(file, behind, meta):
                 remove(self.queue.path(file))
 
-    def _wanted(self, file: FileId, cursors: list[Cursor], meta: Mapping[str, Any]) -> bool:
+    def _wanted(self, file: FileId, cursors: list[Cursor], meta: Meta) -> bool:
         peers = self._everyone.look()
         count = largest(peers, meta, "max_backlog_files")
         live = (cursor for cursor in cursors if cursor.tag == file.tag and present(peers, cursor.owner))
-        return any(file.file_idx in window(cursor, meta["batches_per_file"], count) for cursor in live)
+        return any(file.file_idx in window(cursor, meta.batches_per_file, count) for cursor in live)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

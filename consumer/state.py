@@ -9,8 +9,8 @@ from pydantic import NonNegativeInt, field_validator
 
 from ..common.config import Settings, validate
 from ..common.errors import ConfigError
-from ..common.format.meta import changed_batches
-from ..common.format.stream import differences
+from ..common.format.meta import Meta
+from ..common.format.stream import changed_batches, differences
 from ..common.protocol.cursors import ENDLESS
 from ..common.protocol.directory import check_split
 
@@ -35,16 +35,16 @@ class SavedState(Settings):
     def _check_positions(cls, positions: dict[str, int]) -> dict[str, int]:
         return {check_split(split): check_index(index, split) for split, index in positions.items()}
 
-    def objection(self, served: Mapping[str, Any]) -> str | None:
-        """Return why this state cannot go on with the stream of a meta or a member's info, if it cannot."""
-        ours, theirs = dict(self.stream), served["stream"]
+    def objection(self, served: Meta) -> str | None:
+        """Return why this state cannot go on with a stream, if it cannot."""
+        ours, theirs = dict(self.stream), served.stream
         if self.format_version == 1:  # Mending how files are read has changed some settings.
-            for key, former in served.get("format_1_stream", {}).items():
+            for key, former in served.format_1_stream.items():
                 if key in theirs and former in (None, ours.get(key)):
                     ours[key] = theirs[key]
         if found := differences(ours, theirs, "the saved state", "the queue"):
             return f"{found}. Produce with the saved settings"
-        if cause := changed_batches(dict(self), served, "the saved state", "the queue"):
+        if cause := changed_batches(self, served, "the saved state", "the queue"):
             return (
                 f"the settings are the same, but the batches are not. The likely cause: {cause}. Undo that"
             )

@@ -2,12 +2,10 @@
 
 import logging
 import time
-from collections.abc import Callable, Container, Mapping
-from typing import Any
+from collections.abc import Callable, Container
 
 from ..common.errors import ControlsError, QueueError, QueueTimeoutError, StreamMismatchError
-from ..common.format.meta import changed_batches
-from ..common.format.stream import differences, tag_of
+from ..common.format.meta import Meta
 from ..common.protocol.directory import FileId, QueueDir
 from ..common.protocol.failures import DISK, list_notes, read_note
 from ..common.protocol.members import LEASE_S, Peer, Roster, State
@@ -28,7 +26,7 @@ class WaitMonitor:
         self,
         queue: QueueDir,
         roster: Roster,
-        meta: Mapping[str, Any] | None,
+        meta: Meta | None,
         file: FileId | None,
         timeout_s: float | None,
         remind: Callable[[FileId | None], None],
@@ -83,19 +81,14 @@ class WaitMonitor:
     def _refuse_hopeless(self, producers: list[Peer]) -> None:
         if self._meta is None or self._file is None:
             return
-        is_steered = self._file.tag != tag_of(self._meta["fingerprint"], {})
+        is_steered = self._file.tag != self._meta.tag({})
         if is_steered and (rejection := read_note(self._queue, tag=self._file.tag)) is not None:
             raise ControlsError(rejection)
-        infos = [peer.info for peer in producers if peer.serving and peer.info]
-        ours = (self._meta["fingerprint"], self._meta["contract"])
-        causes = [changed_batches(self._meta, info, "this trainer", "the queue") for info in infos]
-        if infos and (
-            all(causes) or all((info["fingerprint"], info["contract"]) != ours for info in infos)
-        ):
-            found = differences(self._meta["stream"], infos[0]["stream"], "this trainer", "the queue")
+        metas = [peer.meta for peer in producers if peer.serving and peer.meta]
+        causes = [self._meta.mismatch(meta, "this trainer", "the queue") for meta in metas]
+        if causes and all(causes):
             raise StreamMismatchError(
-                f"{self._queue} now serves another stream: "
-                f"{found or causes[0] or 'its batch schema or vocabulary differs'}. "
+                f"{self._queue} now serves another stream: {causes[0]}. "
                 "Restart the producer as it was, or restart the trainer."
             )
 

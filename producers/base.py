@@ -16,6 +16,7 @@ from ..common.config import Settings, folder_of, locate_all, validate
 from ..common.errors import ConfigError, CorpusError, ProviderError
 from ..common.format import schema as schemas
 from ..common.format.files import MAX_FILE_BYTES
+from ..common.format.meta import ROLES, usual_roles
 from ..common.format.stream import Stream, differences
 from ..common.protocol.directory import check_split
 from .columns import Columns, Value, as_values, check_file_size, complete_schema
@@ -167,6 +168,19 @@ class DataProviderBase:
                 f"batch_schema must be a list of dicts with a name, a dtype and the shape of one row, "
                 f"not {entries!r} ({error})"
             ) from None
+
+    @property
+    def field_roles(self) -> dict[str, str]:
+        """What each field is for: as `build_meta` says, or else by the usual names."""
+        names = [field.name for field in self.fields]
+        roles = self.own_meta.get("field_roles", usual_roles(names))
+        is_sound = isinstance(roles, dict) and roles.keys() <= {*names}
+        if not is_sound or len(ROLES.keys() & map(str, roles.values())) < len(roles):
+            raise ProviderError(
+                f"field_roles must give some of the fields {names} a role of their own, from "
+                f"{', '.join(ROLES)}. It is {roles!r}."
+            )
+        return dict(roles)
 
     def build_file(
         self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None

@@ -14,6 +14,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -106,7 +107,7 @@ class Chaos:
         queue = self.queue = folder / "disk/queue"
         self.triggers, self.is_small, self.random = folder / "triggers", is_small, random.Random(seed)
         self.triggers.mkdir()
-        self.replaced = 0
+        self.replaced, self.recent = 0, []
         self.allowed = PROCESSES.RawValue("q", 0)
         other = Producer(config(seed=1), folder / "other")
         self.foreign = until(lambda: next(folder.glob("other/train/*.pt"), None)).read_bytes()
@@ -207,6 +208,17 @@ class Chaos:
         processes = [psutil.Process(p.pid) for p in (self.trainer.ranks[0], self.lasting.process)]
         return [(p.memory_info().rss / 1e6, p.num_threads(), p.num_fds()) for p in processes]
 
+    def describe(self):
+        """Say what a stuck run looks like."""
+        places = [[own.value for own in job.positions] for job in (self.trainer, self.job)]
+        commands = (
+            ["df", self.queue],
+            ["ls", "-AlR", self.queue],
+            [sys.executable, "-m", "batchspool", "status", f"--queue={self.queue}"],
+        )
+        shown = [subprocess.run(command, capture_output=True, text=True).stdout for command in commands]
+        return "\n".join([f"At {places} after {self.recent[-8:]}", *shown, self.lasting.log[-1000:]])
+
     def run(self, batches, count):
         injected, footprints, most_files = Counter(), [], 0
         faults = list(self.faults().items())
@@ -219,6 +231,7 @@ class Chaos:
             with suppress(IndexError, FileNotFoundError, psutil.NoSuchProcess):
                 inject()
                 injected[name] += 1
+                self.recent.append(name)
             until(lambda start=start: self.trainer.position > (start + self.allowed.value) // 2)
             until(lambda start=start: self.job.position >= start)
             footprints.append(self.footprint())
@@ -234,7 +247,11 @@ def chaos(batches, faults, seed):
         is_small = can("mount", "-t", "tmpfs", "-o", f"size={DISK_KB}k", "none", disk)
         try:
             with closing(Chaos(Path(folder), is_small, seed)) as world:
-                injected, footprints, most_files = world.run(batches, faults)
+                try:
+                    injected, footprints, most_files = world.run(batches, faults)
+                except AssertionError as error:
+                    error.add_note(world.describe())
+                    raise
         finally:
             if is_small:
                 subprocess.run(["umount", "--lazy", disk], check=True)

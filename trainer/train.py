@@ -12,6 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ..common.errors import ConfigError
+from ..common.format.meta import Meta
 from ..common.signals import uninterrupted
 from ..consumer import Batch, DatasetConsumer, Stream
 from .checkpoints import CHECKPOINT, RunDir
@@ -43,7 +44,7 @@ def train(
         # Held open, so that no other stream can take the queue over in the meantime.
         meta = first.meta
         if name is None:
-            table, name = inherit(queue, meta, table, out)
+            table, name = inherit(queue, Meta.of(meta), table, out)
         device = choose_device(check_settings(table).device)
         settings = with_preset(table, meta.get("training_type"), on_cuda=device.type == "cuda")
         stream = Stream(meta["stream"])

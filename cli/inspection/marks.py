@@ -84,16 +84,16 @@ def _decode(codec: TextCodec, before: list[int], ids: list[int]) -> str:
 
 
 def mark(rows: Arrays, meta: Mapping[str, Any]) -> Marks | None:
-    """Return None unless the rows are tokens in one of the known arrangements."""
+    """Return None unless the rows, given by role, are tokens in one of the known arrangements."""
     kinds: Any
     kind, ignore = meta.get("training_type"), meta.get("ignore_index", -100)
-    names = next((n for n in (("x", "y"), ("input_ids", "labels")) if set(n) <= rows.keys()), None)
+    names = ("inputs", "labels")
     if {"words", "lengths"} <= rows.keys():
         words: Any = rows["words"].astype(np.int64)
         slots = np.broadcast_to(np.arange(words.shape[-1]), words.shape)
         kinds = np.where(slots < rows["lengths"][..., None], Kind.LABELLED, Kind.PADDING).astype(np.int8)
         return Marks(*(array.reshape(len(words), -1) for array in (words, words, kinds, slots == 0)))
-    if names is None or not all(rows[name].dtype.kind in "iu" and rows[name].ndim == 2 for name in names):
+    if not all(name in rows and rows[name].dtype.kind in "iu" and rows[name].ndim == 2 for name in names):
         return None
     seen, labels = (rows[name].astype(np.int64) for name in names)
     if seen.shape != labels.shape:

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from ...common.config import Config
 from ...common.errors import ConfigError, DamagedFileError
 from ...common.format.files import FileFormat
-from ...common.format.meta import read_meta
-from ...common.format.stream import tag_of
+from ...common.format.meta import by_role, read_meta, usual_roles
 from ...common.format.text import TextCodec
 from ...common.protocol.directory import FileId, QueueDir
 from ...producers.registry import build, load_provider
@@ -60,6 +59,7 @@ def inspect_config(
         "batch_size": provider.config.batch_size,
     }
     meta = provider.own_meta | {"batch_schema": [field.describe() for field in provider.fields]}
+    meta["field_roles"] = provider.field_roles
     return _inspect(config.name, tensors, metadata, meta, index, shown_rows)
 
 
@@ -69,25 +69,25 @@ def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
         tensors, metadata = dict(loaded["tensors"]), dict(loaded["metadata"])
         del metadata["checksums"]
-        file = FileId(
-            metadata["split"], metadata["file_idx"], tag_of(metadata["fingerprint"], metadata["controls"])
-        )
+        split, file_idx, controls = (metadata[key] for key in ("split", "file_idx", "controls"))
     except Exception as error:  # A damaged file can raise nearly anything.
         cause = str(error).partition("\n")[0][:200]
         raise ConfigError(f"cannot read {path} as a queue file: {cause}") from None
     meta = read_meta(QueueDir(path.absolute().parent.parent))
-    if meta is None or meta["fingerprint"] != metadata["fingerprint"]:
-        meta, metadata["checksums"] = {}, "not checked, and no text: its queue's meta.pkl is not above it"
+    if meta is None or meta.fingerprint != metadata["fingerprint"]:
+        known = {"field_roles": usual_roles(tensors)}
+        metadata["checksums"] = "not checked, and no text: its queue's meta.pkl is not above it"
     else:
+        known, file = meta.as_dict(), FileId(split, file_idx, meta.tag(controls))
         try:
             FileFormat.of(meta).read(str(path), file, range(metadata["num_batches"]))
             metadata["checksums"] = "sound"
         except (DamagedFileError, OSError) as error:
             metadata["checksums"] = f"FAILED: {error}"
-    first, count = file.file_idx * metadata["num_batches"], metadata["num_batches"]
+    first, count = file_idx * metadata["num_batches"], metadata["num_batches"]
     if index is not None and not first <= index < first + count:
         raise ConfigError(f"{path} holds batches {first:,} to {first + count - 1:,}, not {index:,}")
-    return _inspect(path.name, tensors, metadata, meta, first if index is None else index, shown_rows)
+    return _inspect(path.name, tensors, metadata, known, first if index is None else index, shown_rows)
 
 
 def _inspect(
@@ -110,7 +110,7 @@ def _inspect(
     arrays = {key: (t.float() if t.is_floating_point() else t).numpy() for key, t in tensors.items()}
     first = index % metadata["num_batches"] * size
     batch = {key: array[first : first + min(size, shown_rows)] for key, array in arrays.items()}
-    marks, rows = mark(batch, meta), {}
+    marks, rows = mark(by_role(batch, meta["field_roles"]), meta), {}
     for row in range(min(size, shown_rows)):
         scalars = [f"{key} {_label(key, a[row], meta)}" for key, a in batch.items() if a.ndim == 1]
         values = (
@@ -119,7 +119,8 @@ def _inspect(
         pieces = marks.pieces(row, codec) if marks else [(Kind.CONTEXT, "\n".join(values))]
         rows[", ".join([f"row {row}", *scalars])] = list(pieces)
     limit = max(1, MAX_TOKENS // max(array[0].size for array in arrays.values()))
-    groups = _groups({key: array[:limit] for key, array in arrays.items()}, metadata["split"], meta)
+    arrays = {role: array[:limit] for role, array in by_role(arrays, meta["field_roles"]).items()}
+    groups = _groups(arrays, metadata["split"], meta)
     return Inspection(f"{name}: {metadata['split']} batch {index:,}", facts, rows, groups)
 
 

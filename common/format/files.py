@@ -22,8 +22,9 @@ from numpy.typing import NDArray
 
 from ..errors import DamagedFileError
 from ..protocol.directory import FileId
+from .meta import Meta
+from .migrations import FILE_VERSION
 from .schema import INTEGERS, SIGNED, Field, parse_schema
-from .stream import FORMAT_VERSION
 
 MAX_FILE_BYTES = 2**31
 
@@ -38,9 +39,9 @@ class FileFormat:
     num_batches: int
 
     @classmethod
-    def of(cls, meta: Mapping[str, Any]) -> "FileFormat":
-        fields = parse_schema(meta["batch_schema"])
-        return cls(meta["fingerprint"], fields, meta["batch_size"], meta["batches_per_file"])
+    def of(cls, meta: Meta) -> "FileFormat":
+        fields = parse_schema(meta.batch_schema)
+        return cls(meta.fingerprint, fields, meta.batch_size, meta.batches_per_file)
 
     def write(
         self,
@@ -57,7 +58,7 @@ class FileFormat:
             for field, tensor in zip(self.fields, ordered.values(), strict=True)
         ]
         metadata = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FILE_VERSION,
             "fingerprint": self.fingerprint,
             "controls": dict(controls),
             "split": file.split,

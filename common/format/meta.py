@@ -1,34 +1,122 @@
-"""`meta.pkl`: what the stream is."""
+"""What a stream is: a typed `Meta` inside batchspool, and a plain dict in `meta.pkl` and `data.meta`."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypeVar
 
-from ..errors import QueueError
 from ..protocol.directory import QueueDir
 from . import records
-from .stream import FORMAT_VERSION, differences, digest
+from .migrations import META_VERSION, migrate_meta
+from .stream import changed_batches, differences, digest
 
-IGNORE_INDEX = -100
+T = TypeVar("T")
 
 META = "meta.pkl"
+IGNORE_INDEX = -100
+ROLES = {
+    "inputs": ("x", "input_ids"),
+    "labels": ("y", "labels"),
+    **{
+        role: (role,)
+        for role in ("length", "attention_mask", "position_ids", "t", "causal", "stage", "source")
+    },
+    **{role: (role,) for role in ("words", "lengths", "word_slots", "packed_rows")},
+}
+"""What a field can be for, and the names that have each role unless `build_meta` gives `field_roles`."""
 
 
-def read_meta(queue: QueueDir) -> dict[str, Any] | None:
+def usual_roles(names: Iterable[str]) -> dict[str, str]:
+    """Return `field_roles` for a provider that gives none."""
+    given = set(names)
+    return {
+        min(given.intersection(own), key=own.index): role for role, own in ROLES.items() if given & {*own}
+    }
+
+
+def by_role(batch: Mapping[str, T], field_roles: Mapping[str, str]) -> dict[str, T]:
+    """Return the fields that have a role, under its name."""
+    return {role: batch[name] for name, role in field_roles.items()}
+
+
+@dataclass
+class Meta:
+    """A stream, and how a queue holds it."""
+
+    provider: str
+    stream: dict[str, Any]
+    """The settings that decide its rows, with data given by its hash."""
+    fingerprint: str
+    """A hash of `stream`."""
+    batch_size: int
+    """Of the batches that a file is checked in. A consumer may cut others."""
+    block_size: int
+    batches_per_file: int
+    batch_schema: list[dict[str, Any]]
+    """Each field's name, delivered type, and shape in one row."""
+    field_roles: dict[str, str]
+    """What each field is for, by name. See `ROLES`."""
+    contract: str
+    """A hash of the schema and the vocabulary, which a running trainer relies on."""
+    code: str | None
+    """A hash of the source that makes the rows."""
+    reproducible: bool
+    first_files: str | None
+    """A hash of each split's first rows and of the tokenizer's behaviour, if they are reproducible."""
+    made_with: dict[str, Any] | None
+    """The code and the libraries behind those rows."""
+    format_1_stream: dict[str, Any]
+    """The settings that a state of format 1 has another value for. None matches any."""
+    max_backlog_files: int
+    max_backlog_bytes: int
+    file_bytes: int
+    """The size of the largest first file."""
+    name: str = ""
+    train: dict[str, Any] = field(default_factory=dict)
+    """The name and the `[train]` table of the producer's config."""
+    own: dict[str, Any] = field(default_factory=dict)
+    """The rest of the provider's `build_meta`. It can be large, so members do not show it to each other."""
+
+    @classmethod
+    def of(cls, record: Mapping[str, Any]) -> Self:
+        """Read what `as_dict` has given, in this release or an earlier one."""
+        own = migrate_meta(record)
+        own.setdefault("field_roles", usual_roles(entry["name"] for entry in own["batch_schema"]))
+        return cls(**{key.name: own.pop(key.name) for key in fields(cls)[:-1]}, own=own)
+
+    def as_dict(self, *, brief: bool = False) -> dict[str, Any]:
+        ours = {key.name: getattr(self, key.name) for key in fields(self)[:-1]}
+        return ({} if brief else self.own) | ours | {"format_version": META_VERSION}
+
+    def tag(self, controls: Mapping[str, Any]) -> str:
+        """Return the part of a file's name that ties it to this stream and to controls."""
+        return digest([self.fingerprint, controls])[:12]
+
+    def same_build(self, other: "Meta") -> bool:
+        """Say whether both describe the same files, made by the same code."""
+        ours, theirs = ((m.fingerprint, m.contract, m.code, m.first_files) for m in (self, other))
+        return ours == theirs
+
+    def mismatch(self, other: "Meta", here: str, there: str) -> str | None:
+        """Return why a reader of this stream cannot take the files of `other`, if it cannot."""
+        if found := differences(self.stream, other.stream, here, there):
+            return found
+        if self.contract != other.contract:
+            return "the batch schema or the vocabulary has changed"
+        cause = changed_batches(self, other, here, there)
+        return cause and f"the same settings gave other batches: {cause}"
+
+
+def read_meta(queue: QueueDir) -> Meta | None:
     """Return the queue's description, or None if it is missing, damaged or someone else's."""
     try:
-        meta = records.read(queue.path(META)) if META in queue.names() else None
+        record = records.read(queue.path(META)) if META in queue.names() else None
     except OSError:
         return None
-    if meta is not None and meta.get("format_version") != FORMAT_VERSION:
-        raise QueueError(
-            f"{queue.path(META)} has format version {meta.get('format_version')}, and this release "
-            f"reads version {FORMAT_VERSION}. Upgrade batchspool, or use another queue directory."
-        )
-    return meta
+    return None if record is None else Meta.of(record)
 
 
-def write_meta(queue: QueueDir, meta: Mapping[str, Any], owner: str) -> None:
+def write_meta(queue: QueueDir, meta: Meta, owner: str) -> None:
     """Publish `meta`. A `meta.pkl` that batchspool did not write is kept under another name."""
     path = queue.path(META)
     if META in queue.names():
@@ -40,40 +128,5 @@ def write_meta(queue: QueueDir, meta: Mapping[str, Any], owner: str) -> None:
         if old and records.MARK not in old:
             os.rename(path, f"{path}.{digest(old.hex())[:8]}.kept")
     # The mark comes first so that a truncated copy is still recognised as ours.
-    record = {"format": records.MARK.decode(), **meta}
+    record = {"format": records.MARK.decode(), **meta.as_dict()}
     queue.publish(records.encode(record), path, owner)
-
-
-def info_of(meta: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the part of `meta` that a process shows to the others."""
-    keys = ("fingerprint", "stream", "contract", "code", "first_files", "max_backlog_files")
-    more = ("made_with", "format_1_stream", "name", "train", "max_backlog_bytes", "file_bytes")
-    return {key: meta[key] for key in (*keys, *more) if key in meta}
-
-
-def changed_batches(
-    ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, there: str
-) -> str | None:
-    """Return the likely cause if two metas, infos or states have other first files under the same settings.
-
-    There is nothing to compare if either is inexact, or lacks `made_with`, as those of format 1 do.
-    """
-    if not all(side.get("first_files") and side.get("made_with") for side in (ours, theirs)):
-        return None
-    if ours["first_files"] == theirs["first_files"]:
-        return None
-    mine, other = dict(ours["made_with"]), dict(theirs["made_with"])
-    causes = {
-        "code": "the provider's code, a default that is written in it, or batchspool has changed",
-        "tokenizer": "the same tokenizer files load as another tokenizer",
-    }
-    found = [cause for key, cause in causes.items() if mine.pop(key, None) != other.pop(key, None)]
-    return "; ".join(filter(None, [*found, differences(mine, other, here, there)])) or (
-        "the code is the same, so the provider depends on something else: an unseeded generator, the order "
-        "of a set, a library's version, or a file that is not a Path setting"
-    )
-
-
-def same_build(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """Say whether two metas or infos describe one stream made by the same code."""
-    return all(one[key] == other[key] for key in ("fingerprint", "contract", "code", "first_files"))

@@ -4,20 +4,21 @@ import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-FORMAT_VERSION = 1
-"""Of queue files and `meta.pkl`."""
+
+class Sampled(Protocol):
+    """A meta or a saved state."""
+
+    @property
+    def first_files(self) -> str | None: ...
+    @property
+    def made_with(self) -> Mapping[str, Any] | None: ...
 
 
 def digest(value: Any) -> str:
     """Return 32 hex digits that depend only on a JSON-able value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def tag_of(fingerprint: str, controls: Mapping[str, Any]) -> str:
-    """Return the part of a file's name that ties it to a stream and to controls."""
-    return digest([fingerprint, controls])[:12]
 
 
 @dataclass(frozen=True)
@@ -45,4 +46,25 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, t
         f"{key} is {show(ours, key)} in {here} but {show(theirs, key)} in {there}"
         for key in {**ours, **theirs}
         if key not in ours or key not in theirs or digest(ours[key]) != digest(theirs[key])
+    )
+
+
+def changed_batches(ours: Sampled, theirs: Sampled, here: str, there: str) -> str | None:
+    """Return the likely cause if the same settings have given other first files.
+
+    There is nothing to compare if either side is inexact, or lacks `made_with`, as those of format 1 do.
+    """
+    if not (ours.first_files and ours.made_with and theirs.first_files and theirs.made_with):
+        return None
+    if ours.first_files == theirs.first_files:
+        return None
+    mine, other = dict(ours.made_with), dict(theirs.made_with)
+    causes = {
+        "code": "the provider's code, a default that is written in it, or batchspool has changed",
+        "tokenizer": "the same tokenizer files load as another tokenizer",
+    }
+    found = [cause for key, cause in causes.items() if mine.pop(key, None) != other.pop(key, None)]
+    return "; ".join(filter(None, [*found, differences(mine, other, here, there)])) or (
+        "the code is the same, so the provider depends on something else: an unseeded generator, the order "
+        "of a set, a library's version, or a file that is not a Path setting"
     )

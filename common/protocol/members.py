@@ -24,6 +24,7 @@ from typing import Any
 
 from ..filesystem import lock
 from ..format import records
+from ..format.meta import Meta
 from .directory import MEMBERS, OWNER, TRAINERS, QueueDir
 from .entries import Entry
 
@@ -111,12 +112,12 @@ class Member:
         self._thread = threading.Thread(target=self._live, name="batchspool-heartbeat", daemon=True)
         self._thread.start()
 
-    def announce(self, state: State, info: Mapping[str, Any] | None = None) -> None:
+    def announce(self, state: State, meta: Meta | None = None) -> None:
         """Show a new state at once. If this raises `OSError`, the heartbeat keeps trying."""
         with self._mutex:
             self._state, self._may_write = state, True
-            if info is not None:
-                self._info, self._info_changed = info, True
+            if meta is not None:
+                self._info, self._info_changed = {"meta": meta.as_dict(brief=True)}, True
             self._beat()
 
     def close(self) -> None:
@@ -166,6 +167,8 @@ class Peer:
     changed_at: float
     moved: bool = False
     info: Mapping[str, Any] | None = None
+    meta: Meta | None = None
+    """The stream in its info, once it has one."""
     examined: bool = False
     """The last look tried to read its info. In a crowd, most are not."""
     damaged: bool = False
@@ -256,7 +259,7 @@ class Roster:
             peer = self._peers.get(match[1]) or Peer(match[1], folder, name, state, now)
             peer.batches_per_s, peer.time_share = int(match[3]) / 1000, int(match[4]) / 1000
             if peer.state != state:
-                peer.state, peer.info = state, None
+                peer.state, peer.info, peer.meta = state, None, None
             if peer.name != name:
                 # After a long gap the move may itself be long past, and proves nothing.
                 peer.name, peer.changed_at, peer.moved = name, now, watching
@@ -268,6 +271,7 @@ class Roster:
         path = self._queue.path(peer.folder, peer.name)
         if peer.info is None:
             peer.info = records.read(path)
+            peer.meta = Meta.of(peer.info["meta"]) if peer.info and "meta" in peer.info else None
             peer.damaged = peer.info is None
             self._domain = self._domain or lock_domain(self._queue)
         if peer.info and peer.info["lock_domain"] == self._domain:
@@ -286,7 +290,7 @@ def present(peers: Mapping[str, Peer], owner: str) -> bool:
     return owner in peers and peers[owner].alive is not False
 
 
-def largest(peers: Mapping[str, Peer], meta: Mapping[str, Any], key: str) -> int:
+def largest(peers: Mapping[str, Peer], meta: Meta, key: str) -> int:
     """Return the largest value that any serving producer has for a key, or else the one in `meta`."""
-    infos = (peer.info for peer in peers.values() if peer.serving and peer.alive is not False)
-    return int(max((info[key] for info in infos if info and key in info), default=meta[key]))
+    metas = (peer.meta for peer in peers.values() if peer.serving and peer.alive is not False)
+    return int(max((getattr(own, key) for own in metas if own), default=getattr(meta, key)))

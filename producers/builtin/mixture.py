@@ -193,7 +193,11 @@ class Mixture(DataProviderBase):
         shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
         if counts := [meta["left_out_of_train"] for meta in metas if "left_out_of_train" in meta]:
             shared["left_out_of_train"] = {key: sum(own[key] for own in counts) for key in counts[0]}
-        return shared | {"sources": names, "batch_schema": fields}
+        return shared | {
+            "sources": names,
+            "batch_schema": fields,
+            "field_roles": first.field_roles | {"source": "source"},
+        }
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         controls = dict(request.controls)

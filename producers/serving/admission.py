@@ -1,35 +1,32 @@
 """The stale-queue rules: when a producer may join a queue, and what it clears away."""
 
 import time
-from collections.abc import Mapping
-from typing import Any
 
 from ...common.errors import StreamMismatchError
 from ...common.filesystem import remove
-from ...common.format.meta import changed_batches, info_of, read_meta, same_build, write_meta
-from ...common.format.stream import differences
+from ...common.format.meta import Meta, read_meta, write_meta
 from ...common.protocol.cursors import list_cursors
 from ...common.protocol.directory import CURSORS, SPLITS, Backoff, QueueDir
 from ...common.protocol.failures import clear_notes
 from ...common.protocol.members import Member, Peer, Roster, State, present
 
 
-def join(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> None:
+def join(queue: QueueDir, member: Member, roster: Roster, meta: Meta) -> None:
     """Make the queue this stream's, or raise `StreamMismatchError` and leave it as it is."""
     # Announce, then look: of two rivals that start together, at least one sees the other.
-    member.announce(State.JOINING, info_of(meta))
+    member.announce(State.JOINING, meta)
     backoff = Backoff(shortest_s=0.05, longest_s=0.25)
     while _must_wait(queue, member, roster, meta):
         time.sleep(backoff.next_s())
     old = read_meta(queue)
     peers = roster.look()
     # Without meta.pkl, only a live producer can vouch for the code that built the files.
-    current = same_build(old, meta) if old else any(p.serving and p.alive for p in peers.values())
+    current = old.same_build(meta) if old else any(p.serving and p.alive for p in peers.values())
     if not current:
         for split in SPLITS:
             for file in queue.files(split):
                 remove(queue.path(file))
-    if old is not None and old["fingerprint"] != meta["fingerprint"]:
+    if old is not None and old.fingerprint != meta.fingerprint:
         for cursor in list_cursors(queue):
             if not present(peers, cursor.owner):
                 remove(queue.path(CURSORS, cursor.name))
@@ -38,7 +35,7 @@ def join(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any
     member.announce(State.SERVING)
 
 
-def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[str, Any]) -> bool:
+def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Meta) -> bool:
     undecided = False
     for peer in roster.look(max_age_s=0).values():
         if peer.id == member.id or peer.alive is False:
@@ -53,19 +50,13 @@ def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Mapping[st
     return undecided
 
 
-def conflict(peer: Peer, meta: Mapping[str, Any]) -> str | None:
+def conflict(peer: Peer, meta: Meta) -> str | None:
     """Return why this stream cannot share a queue with `peer`, if it cannot."""
-    info = peer.info
-    if info is None or "fingerprint" not in info:
+    if peer.meta is None:
         return None
     advice = "Stop it first, or use another --queue."
-    if info["fingerprint"] != meta["fingerprint"]:
-        found = differences(meta["stream"], info["stream"], "this config", "the queue")
+    if found := meta.mismatch(peer.meta, "this config", "the queue"):
         return f"a {peer} is using it for another stream: {found}. {advice}"
-    if info["contract"] != meta["contract"]:
-        return f"the batch schema or the vocabulary has changed since a {peer} started. {advice}"
-    if cause := changed_batches(meta, info, "this producer", "that process"):
-        return f"the same settings gave other batches for a running {peer}: {cause}. {advice}"
-    if info["code"] != meta["code"] and peer.state != State.BOUND:
+    if peer.meta.code != meta.code and peer.state != State.BOUND:
         return f"a {peer} is running another version of the provider's code. {advice}"
     return None

@@ -1,16 +1,16 @@
 """What a job's first worker hands on, so that every later one serves the same stream or none."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
 
 from ...common.errors import StreamMismatchError
-from ...common.format.meta import changed_batches, info_of
-from ...common.format.stream import differences
+from ...common.format.meta import Meta
 from ..sources.contents import Snapshot, begin_snapshot
 
 
 class Job(NamedTuple):
-    info: dict[str, Any]
+    meta: Meta
     snapshot: Snapshot
 
 
@@ -30,13 +30,10 @@ class JobWorker:
         self._snapshot = begin_snapshot(job.snapshot if job else {})
         self.is_serving = False
 
-    def approve(self, meta: Mapping[str, Any]) -> None:
+    def approve(self, meta: Meta) -> None:
         if self._job is None:
-            self._hand_on(Job(info_of(meta), self._snapshot))
-            return
-        info, sides = self._job.info, ("this worker", "the job")
-        found = differences(meta["stream"], info["stream"], *sides) or changed_batches(meta, info, *sides)
-        if found:
+            self._hand_on(Job(replace(meta, own={}), self._snapshot))
+        elif found := meta.mismatch(self._job.meta, "this worker", "the job"):
             raise StreamMismatchError(
                 f"the data has changed since the job began: {found}. Put it back, or start the job again."
             )

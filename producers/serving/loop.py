@@ -4,9 +4,9 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from pydantic_core import to_jsonable_python
 
@@ -14,7 +14,7 @@ from ...common.config import Config
 from ...common.errors import ConfigError, ProviderError, StreamMismatchError
 from ...common.filesystem import remove
 from ...common.format.files import reuse_large_buffers
-from ...common.format.meta import META, read_meta, same_build, write_meta
+from ...common.format.meta import META, Meta, read_meta, write_meta
 from ...common.protocol.directory import FAILURES, FULL, REFUSED, SPLITS, QueueDir
 from ...common.protocol.failures import DISK, leave_note, list_notes
 from ...common.protocol.members import Member, Roster, State
@@ -36,7 +36,7 @@ SURVEY_S = 10.0
 class Supervisor(Protocol):
     """What a worker tells whoever restarts it."""
 
-    def approve(self, meta: Mapping[str, Any]) -> None:
+    def approve(self, meta: Meta) -> None:
         """Hear of the stream before it is served, and raise if it is not the job's."""
 
     def expect(self, activity: str, limit_s: float) -> None:
@@ -68,8 +68,8 @@ def produce(
     loop = None
     try:
         preflight = run_preflight(load_provider(source) if isinstance(source, Config) else source)
-        preflight.meta["name"] = source.name if isinstance(source, Config) else preflight.meta["provider"]
-        preflight.meta["train"] = to_jsonable_python(source.train) if isinstance(source, Config) else {}
+        preflight.meta.name = source.name if isinstance(source, Config) else preflight.meta.provider
+        preflight.meta.train = to_jsonable_python(source.train) if isinstance(source, Config) else {}
         if supervisor:
             supervisor.approve(preflight.meta)
 
@@ -184,7 +184,7 @@ class _Loop:
             stamp = (status.st_ino, status.st_size, status.st_ctime_ns)
         if stamp is None or stamp != self._checked_meta:
             found = read_meta(self._queue)
-            if found is None or not same_build(found, self._meta):
+            if found is None or not found.same_build(self._meta):
                 write_meta(self._queue, self._meta, self._member.id)
             self._checked_meta = stamp
 

@@ -21,8 +21,9 @@ from ...common.errors import ProviderError
 from ...common.extras import versions
 from ...common.format import records
 from ...common.format.files import FileFormat
+from ...common.format.meta import Meta
 from ...common.format.schema import INTEGERS, Field
-from ...common.format.stream import FORMAT_VERSION, digest
+from ...common.format.stream import digest
 from ...common.protocol.directory import SPLITS, FileId
 from ..base import DataProviderBase
 from ..columns import as_values
@@ -39,7 +40,7 @@ LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 
 class Preflight(NamedTuple):
     provider: DataProviderBase
-    meta: dict[str, Any]
+    meta: Meta
     firsts: dict[str, Tensors]
     """Each split's first file."""
     build_s: float
@@ -70,26 +71,26 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
     }
     overhead = 4096 + 8 * len(schema) * config.batches_per_file
     file_bytes = overhead + max(sum(t.nbytes for t in tensors.values()) for tensors in firsts.values())
-    meta = {
-        **own,
-        "format_version": FORMAT_VERSION,
-        "provider": stream.settings["provider"],
-        "batch_size": config.batch_size,
-        "block_size": own.get("block_size", config.block_size),
-        "batches_per_file": config.batches_per_file,
-        "max_backlog_files": config.max_backlog_files,
-        "max_backlog_bytes": int(config.max_backlog_bytes or max(BACKLOG_BYTES, 3 * file_bytes)),
-        "file_bytes": file_bytes,
-        "batch_schema": schema,
-        "reproducible": provider.reproducible,
-        "stream": stream.settings,
-        "fingerprint": stream.fingerprint,
-        "contract": digest([schema, vocabulary]),
-        "code": stream.code,
-        "first_files": digest([hashes, made_with["tokenizer"]]) if provider.reproducible else None,
-        "made_with": made_with,
-        "format_1_stream": former,
-    }
+    meta = Meta(
+        provider=stream.settings["provider"],
+        stream=stream.settings,
+        fingerprint=stream.fingerprint,
+        batch_size=config.batch_size,
+        block_size=own.get("block_size", config.block_size),
+        batches_per_file=config.batches_per_file,
+        batch_schema=schema,
+        field_roles=provider.field_roles,
+        contract=digest([schema, vocabulary]),
+        code=stream.code,
+        reproducible=provider.reproducible,
+        first_files=digest([hashes, made_with["tokenizer"]]) if provider.reproducible else None,
+        made_with=made_with,
+        format_1_stream=former,
+        max_backlog_files=config.max_backlog_files,
+        max_backlog_bytes=int(config.max_backlog_bytes or max(BACKLOG_BYTES, 3 * file_bytes)),
+        file_bytes=file_bytes,
+        own=own,
+    )
     _check_round_trip(FileFormat.of(meta), firsts["train"])
     return Preflight(provider, meta, firsts, build_s)
 

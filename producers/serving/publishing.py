@@ -103,7 +103,7 @@ class Publisher:
         self._firsts = {FileId(split, 0, scheduler.plain_tag): t for split, t in preflight.firsts.items()}
         self._unwritten: dict[FileId, Tensors] = {}  # The last build, while there is no room for it.
         self._build_s = self._longest_s = preflight.build_s
-        self.space = Space(queue, preflight.meta["file_bytes"])
+        self.space = Space(queue, preflight.meta.file_bytes)
         preflight.firsts.clear()
 
     def publish_next(self, survey: Survey) -> bool:

@@ -19,7 +19,7 @@ from watchdog.observers.api import BaseObserver
 
 from ...common.filesystem import remove
 from ...common.format import records
-from ...common.format.stream import tag_of
+from ...common.format.meta import Meta
 from ...common.protocol.cursors import ENDLESS, Cursor, Wait, cursors_in, waits_in, window
 from ...common.protocol.directory import CURSORS, DRAFTS, SPLITS, Backoff, Draft, FileId, QueueDir
 from ...common.protocol.members import LEASE_S, Peer, Roster, largest, present
@@ -52,9 +52,9 @@ class Survey:
 
 
 class Scheduler:
-    def __init__(self, queue: QueueDir, roster: Roster, meta: Mapping[str, Any]) -> None:
+    def __init__(self, queue: QueueDir, roster: Roster, meta: Meta) -> None:
         self._queue, self._roster, self._meta = queue, roster, meta
-        self.plain_tag = tag_of(meta["fingerprint"], {})
+        self.plain_tag = meta.tag({})
         self.controls: dict[str, Mapping[str, Any]] = {self.plain_tag: {}}
         """By tag, for every cursor that was last seen."""
         self._parked = {split: Cursor("", 0, split, 0, 1, ENDLESS, self.plain_tag) for split in SPLITS}
@@ -104,7 +104,7 @@ class Scheduler:
                 remove(queue.path(peer.folder, peer.name))
         missing, ready = ([file for file in urgency if (file in files) == there] for there in (False, True))
         depth = min(count, len(ready) // len(SPLITS))
-        self._slack = depth // 16 * meta["batches_per_file"] if depth >= FAR else 0
+        self._slack = depth // 16 * meta.batches_per_file if depth >= FAR else 0
         return Survey(urgency, missing, ready, drafts, claims, peers, count, time.monotonic() - started)
 
     def age_s(self, name: str) -> float:
@@ -123,7 +123,7 @@ class Scheduler:
                     controls = records.read(path)
                 except OSError:  # It has moved on.
                     continue
-                if controls and tag_of(self._meta["fingerprint"], controls) == cursor.tag:
+                if controls and self._meta.tag(controls) == cursor.tag:
                     known[cursor.tag] = controls
                 else:
                     remove(path)
@@ -156,9 +156,7 @@ class Scheduler:
                     remove(self._queue.path(CURSORS, cursor.name))
             # Controls end with their sender: what they name may be gone, and nobody could take them back.
             readers = wanting or [parked._replace(tag=self.plain_tag)]
-            for tag, indexes in {
-                (c.tag, window(c, self._meta["batches_per_file"], count)) for c in readers
-            }:
+            for tag, indexes in {(c.tag, window(c, self._meta.batches_per_file, count)) for c in readers}:
                 for place, index in enumerate(indexes):
                     # Past its first file, a window that nobody is reading waits for the others.
                     distance = place if wanting else place + count if place else FIRST_UNREAD

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple, cast
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,7 +70,7 @@ def select(
         if len(own) == count:  # Nothing to gather or scatter.
             picked, t[:] = _picks(selector, rows, rng, vocabulary)
         elif len(own):
-            part = Rows(*(value if value is None else value[own] for value in cast(Any, rows)))
+            part = Rows._make(None if value is None else value[own] for value in rows)
             picked[own], t[own] = _picks(selector, part, rng, vocabulary)
     return rows._replace(trainable=picked if rows.trainable is None else picked & rows.trainable, t=t)
 

@@ -91,10 +91,15 @@ def test_emulated_bfloat16_is_not_used(monkeypatch, major, native):
 @pytest.mark.parametrize("name", ["char_diffusion", "causal_lm", "fim"])
 def test_step_on_a_large_vocabulary_never_asks_the_device_for_a_value(name):
     provider = provider_for(name, tokenizer="chars", alphabet="".join(map(chr, range(0x4E00, 0x5400))))
-    task, batch = build_task(run_preflight(provider).meta, check_settings({})), provider.batch("train", 0)
+    task, batch = (
+        build_task(run_preflight(provider).meta.as_dict(), check_settings({})),
+        provider.batch("train", 0),
+    )
     prepared = task.prepare(batch)
     assert len(prepared["scored"]) == (batch["y"] != -100).sum()
-    torch.testing.assert_close(task(prepared), task(batch))
+    torch.testing.assert_close(
+        task(prepared), task({key: value for key, value in prepared.items() if key != "scored"})
+    )
     # A tensor on the meta device has no values, so anything that would wait for one raises.
     task.to("meta")({key: tensor.to("meta") for key, tensor in prepared.items()}).backward()
 

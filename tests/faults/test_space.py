@@ -52,9 +52,9 @@ def test_limit_below_one_file_still_serves_what_is_needed(producer, consumer):
 
 
 def test_default_limit_is_two_gib_or_three_files(monkeypatch):
-    assert preflight.run_preflight(provider_for("Floats")).meta["max_backlog_bytes"] == 2**31
+    assert preflight.run_preflight(provider_for("Floats")).meta.max_backlog_bytes == 2**31
     monkeypatch.setattr(preflight, "BACKLOG_BYTES", FILE_BYTES)
-    assert preflight.run_preflight(provider_for("Floats")).meta["max_backlog_bytes"] == pytest.approx(
+    assert preflight.run_preflight(provider_for("Floats")).meta.max_backlog_bytes == pytest.approx(
         3 * FILE_BYTES, rel=0.01
     )
 

@@ -121,7 +121,7 @@ def test_edit_that_changes_the_first_files_is_refused_under_a_running_trainer(ed
     old, data = producer(edit()), consumer()
     take(data, 1)
     old.kill()
-    assert "gave other batches for a running trainer" in producer(edit(first=7)).failure()
+    assert "the same settings gave other batches" in producer(edit(first=7)).failure()
 
 
 def test_config_does_not_bind_to_files_of_older_code(edit, producer, consumer):

@@ -37,8 +37,7 @@ def test_config_names_the_same_stream_with_the_same_batches(name):
 def test_state_of_version_2_finds_the_same_first_files(name):
     pinned = json.loads((LATER / "first_files.json").read_text())
     assert (
-        run_preflight(load_provider(load_config(STORED / f"{name}.toml"))).meta["first_files"]
-        == pinned[name]
+        run_preflight(load_provider(load_config(STORED / f"{name}.toml"))).meta.first_files == pinned[name]
     )
 
 

@@ -111,13 +111,15 @@ def test_cache_and_state_follow_the_tokenizer_that_was_loaded(
     meta = run_preflight(first).meta
     upgrade(changes_ids=False)
     with caplog.at_level("INFO", "batchspool"):
-        assert run_preflight(provider_for(name, **settings)).meta["first_files"] == meta["first_files"]
+        assert run_preflight(provider_for(name, **settings)).meta.first_files == meta.first_files
     assert "Tokenizing" not in caplog.text
 
     upgrade(changes_ids=True)
     second = provider_for(name, **settings)
     assert not torch.equal(*(next(iter(p.batch("train", 0).values())) for p in (first, second)))
-    upgraded = {key: run_preflight(second).meta[key] for key in ("stream", "first_files", "made_with")}
+    upgraded = {
+        key: run_preflight(second).meta.as_dict()[key] for key in ("stream", "first_files", "made_with")
+    }
     producer(config(name, **settings)).serving()
     data = consumer()
     with pytest.raises(StreamMismatchError, match='load as another tokenizer; transformers is "99.1"'):

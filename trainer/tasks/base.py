@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.errors import ConfigError
+from ...common.format.meta import ROLES, Meta, by_role
 from ...consumer import Batch, TextCodec
 from ..model import LanguageModel
 from ..settings import TrainSettings
@@ -34,24 +35,27 @@ class Task(nn.Module):
     """A model with its loss. Calling it on a batch returns the training loss."""
 
     needs_meta: tuple[str, ...] = ("vocab_size",)
-    needs_fields: tuple[str, ...] = ("x", "y")
-    """The first is the one whose size counts as tokens."""
+    needs_fields: tuple[str, ...] = ("inputs", "labels")
+    """By role. The first is the one whose size counts as tokens."""
     shape_keys: tuple[str, ...] = ("layers", "width", "heads")
     """The settings that a checkpoint's weights depend on."""
 
     def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
         super().__init__()
-        fields = [field["name"] for field in meta["batch_schema"]]
+        self.field_roles = Meta.of(meta).field_roles
+        self.shapes = by_role(
+            {field["name"]: field["shape"] for field in meta["batch_schema"]}, self.field_roles
+        )
         lacking = [f"{key} from build_meta" for key in self.needs_meta if key not in meta]
-        lacking += [f"a field {name!r}" for name in self.needs_fields if name not in fields]
+        lacking += [f"a field {ROLES[role][0]!r}" for role in self.needs_fields if role not in self.shapes]
         if lacking:
             raise ConfigError(f"the reference trainer needs {' and '.join(lacking)} to train this stream")
         self.meta, self.settings = meta, settings
         self.ignore_index: int = meta.get("ignore_index", -100)
 
     def prepare(self, batch: Batch) -> Batch:
-        """Add what the loss needs and the host must wait for, so that `forward` never waits."""
-        return batch
+        """Name the fields by role, and add what the host must wait for, so that `forward` never waits."""
+        return by_role(batch, self.field_roles)
 
     def measure(self, batch: Batch) -> Sums:
         """Return a validation batch's sums. `val_loss` is one of them, or comes from `summarize`."""
@@ -105,24 +109,27 @@ class TokenTask(Task):
     def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
         super().__init__(meta, settings)
         self.model = LanguageModel(meta["vocab_size"], settings.layers, settings.width, settings.heads)
-        schema = {field["name"]: field["shape"] for field in meta["batch_schema"]}
-        if len(schema["x"]) != 1 or schema["x"] != schema["y"]:
-            raise ConfigError("the reference trainer needs x and y to be equally long rows of token ids")
-        self.context: int = schema["x"][0]
+        schema = self.shapes
+        if len(schema["inputs"]) != 1 or schema["inputs"] != schema["labels"]:
+            raise ConfigError(
+                "the reference trainer needs inputs and labels to be equally long rows of token ids"
+            )
+        self.context: int = schema["inputs"][0]
         if settings.context and "length" not in schema:  # Padded rows stay whole.
             sizes = range(settings.context, settings.context // 4, -1)
             self.context = next((size for size in sizes if self.context % size == 0), self.context)
 
     def prepare(self, batch: Batch) -> Batch:
+        batch = super().prepare(batch)
         if self.meta["vocab_size"] <= SMALL_VOCABULARY:
             return batch
-        return batch | {"scored": (batch["y"].flatten() != self.ignore_index).nonzero()[:, 0]}
+        return batch | {"scored": (batch["labels"].flatten() != self.ignore_index).nonzero()[:, 0]}
 
     def token_losses(self, batch: Batch, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         """Return (rows, T) cross-entropies, with 0 where there is no label."""
         try:
-            hidden = self.model(batch["x"].long().view(-1, self.context), mask=mask, causal=causal)
-            labels = batch["y"].long()
+            hidden = self.model(batch["inputs"].long().view(-1, self.context), mask=mask, causal=causal)
+            labels = batch["labels"].long()
             return self.model.losses(
                 hidden.view(*labels.shape, -1), labels, self.ignore_index, batch.get("scored")
             )

@@ -9,10 +9,10 @@ from .base import Sampling, Sums, TokenTask, mean, total
 
 class CausalTask(TokenTask):
     def forward(self, batch: Batch) -> Tensor:
-        return mean(self.token_losses(batch, causal=True), batch["y"] != self.ignore_index)
+        return mean(self.token_losses(batch, causal=True), batch["labels"] != self.ignore_index)
 
     def measure(self, batch: Batch) -> Sums:
-        losses, scored = self.token_losses(batch, causal=True), batch["y"] != self.ignore_index
+        losses, scored = self.token_losses(batch, causal=True), batch["labels"] != self.ignore_index
         return {"val_loss": total(losses, scored)} | self.by_group(batch, losses, scored)
 
     def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:

@@ -19,7 +19,7 @@ QUESTION = "What can you help me with?"
 
 class ChatTask(Task):
     needs_meta = ("vocab_size", "tokenizer_name", "tokenizer_options", "prompt_format", "stop_token_ids")
-    needs_fields = ("input_ids", "labels")
+    needs_fields = ("inputs", "labels")
     shape_keys = ("model",)
 
     def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
@@ -41,6 +41,10 @@ class ChatTask(Task):
             longest < meta["block_size"]
         ):
             raise ConfigError(f"{name} takes up to {longest:,} tokens. Lower block_size to that.")
+
+    def prepare(self, batch: Batch) -> Batch:
+        batch = super().prepare(batch)
+        return batch | {"input_ids": batch["inputs"]}
 
     def forward(self, batch: Batch) -> Tensor:
         loss: Tensor = call_model(self.model, batch).loss

@@ -9,7 +9,7 @@ from .base import Sampling, Sums, TokenTask, mean, total
 
 class FimTask(TokenTask):
     needs_meta = ("vocab_size", "header_tokens", "variant", "mask_token_id")
-    needs_fields = ("x", "y", "causal", "length")
+    needs_fields = ("inputs", "labels", "causal", "length")
 
     def forward(self, batch: Batch) -> Tensor:
         # One mean over all tokens would give a gap as little weight as one token of a causal row.
@@ -34,7 +34,7 @@ class FimTask(TokenTask):
         slots, causal = torch.arange(self.context, device=self.device), batch["causal"][:, None]
         visible = slots < batch["length"][:, None, None]
         visible = visible & (~causal[..., None] | (slots <= slots[:, None]))
-        scored = batch["y"] != self.ignore_index
+        scored = batch["labels"] != self.ignore_index
         return self.token_losses(batch, mask=visible[:, None]), scored & ~causal, scored & causal
 
     def write(self, codec: TextCodec, sampling: Sampling, rng: torch.Generator) -> str:

@@ -17,11 +17,11 @@ class MaskedTask(TokenTask):
         if "t" in batch:  # Masked diffusion's bound on the loss per token.
             tokens = batch["length"].sum() if "length" in batch else losses.numel()
             return (losses / batch["t"][:, None]).sum() / tokens
-        return mean(losses, batch["y"] != self.ignore_index)
+        return mean(losses, batch["labels"] != self.ignore_index)
 
     def measure(self, batch: Batch) -> Sums:
-        losses, scored = self._losses(batch), batch["y"] != self.ignore_index
-        masked = scored & (batch["x"] == self.meta.get("mask_token_id", -1))
+        losses, scored = self._losses(batch), batch["labels"] != self.ignore_index
+        masked = scored & (batch["inputs"] == self.meta.get("mask_token_id", -1))
         sums = {"val_loss": total(losses, scored), "val_mask_loss": total(losses, masked)}
         return sums | self.by_group(batch, losses, scored)
 

@@ -8,8 +8,7 @@ import pytest
 from support import config, expected, indexes, provider_for, take, until
 
 from batchspool.common.format import records
-from batchspool.common.format.meta import info_of, read_meta
-from batchspool.common.format.stream import tag_of
+from batchspool.common.format.meta import read_meta
 from batchspool.common.protocol.cursors import ENDLESS, Cursor, window
 from batchspool.common.protocol.directory import CURSORS, TRAINERS, QueueDir
 from batchspool.common.protocol.members import Roster, lock_domain
@@ -21,10 +20,14 @@ def add_ranks(queue, count):
     """Leave the entries that so many ranks would have."""
     directory = QueueDir(queue)
     meta = read_meta(directory)
-    info = info_of(meta) | {"host": "elsewhere", "pid": 1, "lock_domain": f"not {lock_domain(directory)}"}
+    info = {"meta": meta.as_dict(brief=True)} | {
+        "host": "elsewhere",
+        "pid": 1,
+        "lock_domain": f"not {lock_domain(directory)}",
+    }
     for rank in range(count):
         (queue / TRAINERS / f"{rank:020x}.{1:012d}.bound.0-0").write_bytes(records.encode(info))
-        cursor = Cursor(f"{rank:020x}", 0, "train", rank, count, ENDLESS, tag_of(meta["fingerprint"], {}))
+        cursor = Cursor(f"{rank:020x}", 0, "train", rank, count, ENDLESS, meta.tag({}))
         (queue / CURSORS / cursor.name).touch()
 
 

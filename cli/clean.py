@@ -12,9 +12,9 @@ import click
 from ..common.errors import QueueError
 from ..common.filesystem import INDEX, cache_root, lock
 from ..common.format import records
-from ..common.format.meta import META
-from ..common.protocol.cursors import cursors_in, waits_in
-from ..common.protocol.directory import CURSORS, DRAFTS, FAILURES, FOLDERS, SPLITS, QueueDir
+from ..common.format.meta import META, read_meta
+from ..common.protocol.cursors import cursors_in, old_cursors_in, waits_in
+from ..common.protocol.directory import CURSORS, DRAFTS, FAILURES, PRIVATE_FOLDERS, SPLITS, QueueDir
 from ..common.protocol.failures import list_notes
 from ..common.protocol.members import Roster
 from ..common.terminal import printable
@@ -48,16 +48,19 @@ def clean_queue(queue: QueueDir) -> int:
         peers = roster.look(max_age_s=0, everyone=True).values()
         if user := next((peer for peer in peers if peer.alive is not False), None):
             raise QueueError(f"{queue} is in use by a {user}. Stop it first.")
-        own = [root / str(file) for split in SPLITS for file in queue.files(split)]
+        meta = read_meta(queue)
+        splits = {*SPLITS, *(meta.split_names if meta else ())}
+        own = [root / str(file) for split in splits for file in queue.files(split)]
         own += [root / DRAFTS / draft.name for draft in queue.drafts()]
         names = queue.names(CURSORS)
         own += [root / CURSORS / cursor.name for cursor in cursors_in(names)]
+        own += [root / CURSORS / name for name in old_cursors_in(names)]
         own += [root / CURSORS / wait.name for wait in waits_in(names)]
         own += [root / peer.folder / peer.name for peer in peers]
         own += [root / FAILURES / name for name in list_notes(queue)]
         if (root / META).is_file() and records.MARK in (root / META).read_bytes():
             own.append(root / META)
-        folders = [root / folder for folder in FOLDERS]
+        folders = [root / folder for folder in (*splits, *PRIVATE_FOLDERS)]
         return _remove([path for path in own if path.is_symlink() or not path.is_dir()], folders)
     except OSError as error:
         raise QueueError(f"cannot clean {queue}: {error}") from None

@@ -8,7 +8,6 @@ from rich.console import Console
 
 from ..common.config import load_config
 from ..common.errors import ConfigError
-from ..common.protocol.directory import SPLITS
 from . import options
 
 
@@ -17,7 +16,7 @@ from . import options
 @click.option(
     "--batch", "index", type=click.IntRange(0, 2**48), metavar="INDEX", help="By default, the first."
 )
-@click.option("--split", type=click.Choice(SPLITS), help="With a config.  [default: train]")
+@click.option("--split", metavar="NAME", help="With a config.  [default: train]")
 @click.option("--controls", metavar="JSON", help="With a config: what the trainer had set with `steer`.")
 @options.overrides
 @click.option("--rows", type=click.IntRange(1), default=4, show_default=True, help="How many to decode.")

@@ -6,7 +6,8 @@ from contextlib import suppress
 import click
 from rich.live import Live
 
-from ..common.protocol.directory import SPLITS, TRAINERS, QueueDir
+from ..common.format.meta import read_meta
+from ..common.protocol.directory import TRAINERS, QueueDir
 from ..common.signals import stop_on_signals
 from ..common.terminal import console, printable
 from . import options
@@ -85,6 +86,8 @@ class Ticker(Live):
         if self._due is None:
             console.print(printable(f"Producing {self._name} into {self._queue}. Ctrl-C stops it."))
             self._due = now + 0.5
+            if meta := read_meta(self._queue):
+                self._queue.splits = meta.split_names
         if now >= self._due:
             with suppress(OSError):
                 old, self._line = self._line, self._describe()
@@ -97,7 +100,7 @@ class Ticker(Live):
 
     def _describe(self) -> str:
         parts = []
-        for split in SPLITS:
+        for split in self._queue.splits:
             indexes = [file.file_idx for file in self._queue.files(split)]
             last = f" (to file {max(indexes):,})" if indexes else ""
             parts.append(f"{split}: {len(indexes)} ready{last}")

@@ -34,7 +34,7 @@ def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
             "queue": queue.root,
             "stream": meta
             and {key: getattr(meta, key) for key in _STREAM_KEYS} | {"settings": meta.stream},
-            "splits": {split: _backlog(queue, split) for split in SPLITS},
+            "splits": {split: _backlog(queue, split) for split in (meta.split_names if meta else SPLITS)},
             "producers": [_describe(peer, "busy_share") for peer in peers if not peer.is_trainer],
             "trainers": [_describe(p, "wait_share") | _place(p, cursors) for p in peers if p.is_trainer],
             "last_error": next(filter(None, notes), None),
@@ -76,8 +76,9 @@ def _describe(peer: Peer, share: str) -> dict[str, Any]:
 
 
 def _place(peer: Peer, cursors: list[Cursor]) -> dict[str, Any]:
-    own = (c for c in cursors if (c.owner, c.split, c.stop) == (peer.id, "train", ENDLESS))
-    return {"near_batch": next((cursor.next_batch for cursor in own), None)}
+    own = (c for c in cursors if (c.owner, c.split, c.share.stop) == (peer.id, "train", ENDLESS))
+    share = next((cursor.share for cursor in own), None)
+    return {"near_batch": share and share.start // share.size, "near_row": share and share.start}
 
 
 def _verdict(status: dict[str, Any]) -> tuple[str | None, str]:

@@ -147,6 +147,7 @@ def apply_override(values: dict[str, Any], override: str) -> str:
     except tomllib.TOMLDecodeError:
         value = text
     named = next((part for part in reversed(parts) if not part.isdigit()), None) in _NAMING_KEYS
+    named |= "splits" in parts[:-1]
     if named and not isinstance(value, str | list | dict):
         value = text
     table: Any = values

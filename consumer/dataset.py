@@ -3,7 +3,9 @@
 import os
 import sys
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Self
@@ -16,13 +18,15 @@ from torch.utils.data import get_worker_info
 from ..common.errors import ConfigError, ControlsError, QueueError
 from ..common.format.files import reuse_large_buffers
 from ..common.format.meta import Meta
+from ..common.format.migrations import STATE_VERSION
 from ..common.format.stream import Stream
-from ..common.protocol.cursors import ENDLESS
-from ..common.protocol.directory import SPLITS, QueueDir, check_split
+from ..common.protocol.cursors import ENDLESS, Share
+from ..common.protocol.directory import QueueDir, check_split
 from .device import Batch, Device
+from .evaluation import epoch_sizes, epochs_in, mark_fillers, plan_pass, rows_in
 from .prefetch import Prefetcher
 from .session import QueueSession
-from .state import STATE_VERSION, check_controls, check_index, parse_state
+from .state import check_controls, check_index, parse_state
 
 ENDLESS_EPOCH = 2**53
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
@@ -35,7 +39,8 @@ class DatasetConsumer:
         queue: The queue directory. It is created if missing.
         device: Where batches are delivered.
         rank, world_size: The data-parallel position. They default to torch.distributed's, then to
-            `RANK` and `WORLD_SIZE`. At index `i`, this consumer takes batch `i + rank`.
+            `RANK` and `WORLD_SIZE`. At row `p`, this consumer takes the rows from `p + rank * batch_size`.
+        batch_size: Rows in each rank's batch. By default the stream's. Producers need not know it.
         timeout_s: Bounds a wait during which no producer is alive, or the disk is full.
             None waits for ever.
         expect: Values that `meta` must have, such as `{"block_size": 1024}`.
@@ -49,6 +54,7 @@ class DatasetConsumer:
         device: str | int | torch.device = "cpu",
         rank: int | None = None,
         world_size: int | None = None,
+        batch_size: int | None = None,
         timeout_s: float | None = 300.0,
         expect: Mapping[str, Any] | None = None,
         stream: Stream | None = None,
@@ -64,12 +70,17 @@ class DatasetConsumer:
         self._unconfirmed_place = (rank, world_size) if guessed else None
         if timeout_s is not None and not timeout_s >= 0:
             raise ConfigError(f"timeout_s must be None or at least 0, not {timeout_s!r}")
+        batch_size = stream.batch_size if stream and batch_size is None else batch_size
+        self._batch_size = None if batch_size is None else check_index(batch_size, "batch_size", 1)
         self._device = Device(device)
         self._session = QueueSession(
             QueueDir(queue), timeout_s, dict(expect or {}), stream, self.world_size
         )
         self._pid = os.getpid()
-        self._starts = dict.fromkeys(SPLITS, 0)  # The position of a split that has no prefetcher.
+        # A split's row when its prefetcher began, or the index that `seek` got before there was a size.
+        self._starts: dict[str, int] = {}
+        self._sought: dict[str, int] = {}
+        self._earlier: deque[range] = deque(maxlen=64)  # The rows of the train steps since the last jump.
         self._controls: dict[str, Any] = {}
         self._prefetchers: dict[str, Prefetcher] = {}
         self._evaluations: set[Prefetcher] = set()
@@ -119,50 +130,127 @@ class DatasetConsumer:
             self._check_usable()
         return self._session.bind()
 
+    @property
+    def batch_size(self) -> int:
+        """Rows in this rank's batches. If that is the stream's, this blocks as `meta` does."""
+        return self._batch_size or self._meta.batch_size
+
+    def set_batch_size(self, size: int) -> None:
+        """Cut batches of `size` rows from the next one on. Call it on every rank.
+
+        No row is skipped or repeated, so this can warm the batch size up during a run.
+        """
+        self._check_usable()
+        if check_index(size, "batch_size", 1) != self._batch_size:
+            self._batch_size = int(size)
+            for split in list(self._prefetchers):
+                self._restart(split)
+
     def get_batch(self, split: str = "train") -> Batch:
         """Return this rank's next batch, blocking for it. The tensors are the caller's to change."""
         if self._unconfirmed_place and dist.is_initialized():
             self._check_usable()
         prefetcher = self._prefetchers.get(split)
         if prefetcher is None or self._pid != os.getpid():
-            controls = self._controls if check_split(split) == "train" else {}
-            prefetcher = self._prefetchers[split] = self._open(
-                split, self._starts[split], ENDLESS, controls
-            )
+            prefetcher = self._begin(check_split(split))
         try:
             return prefetcher.take()
         except Exception as error:
             if prefetcher.failed or isinstance(error, ControlsError):  # The next call then starts afresh.
-                self._starts[split] = self._position(split)
-                self._prefetchers.pop(split).close()
+                self._end(split).close()
             raise
 
-    def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
-        """Yield this rank's share of batches 0 to `count - 1`. The saved state does not change."""
-        return self._evaluate(check_split(split), check_index(count, "count"))
+    def full_pass(self, split: str, rows: int | None = None) -> Iterator[Batch]:
+        """Yield this rank's share of the split's first epoch. The saved state does not change.
 
-    def _evaluate(self, split: str, count: int) -> Iterator[Batch]:
+        Over all ranks, each row comes exactly once. Every rank gets as many batches, of the same sizes, so
+        they can reduce or gather after each. The last may be short, and may end in one row that only evens
+        the ranks out. Each batch has one more field, `is_filler`, of shape (rows,), which is true for that
+        row. Its labels are all -100. Sum the loss and count the labels, since a batch may have none.
+
+        Args:
+            rows: Go through the split's first `rows` instead. That also works if it has no epochs.
+
+        Raises:
+            ConfigError: If the split has no epochs, and `rows` is not given.
+        """
+        check_split(split, self._meta.split_names)
+        rows = epoch_sizes(self._meta, split)[0] if rows is None else check_index(rows, "rows")
+        parts = plan_pass(rows, self.batch_size, self.rank, self.world_size)
+        return (mark_fillers(batch, real, self._meta) for batch, real in self._evaluate(split, parts))
+
+    def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
+        """Yield this rank's share of batches 0 to `count - 1`. The saved state does not change.
+
+        Unlike in `full_pass`, ranks get unequal numbers unless `count` is a multiple of the world size.
+        """
+        steps = len(range(self.rank, check_index(count, "count"), self.world_size))
+        check_split(split)
+
+        def batches() -> Iterator[Batch]:
+            share = self._share(0)._replace(stop=count * self.batch_size)
+            yield from (batch for batch, _ in self._evaluate(split, [(share, steps, 0)]))
+
+        return batches()
+
+    def _evaluate(self, split: str, parts: list[tuple[Share, int, int]]) -> Iterator[tuple[Batch, int]]:
+        self._check_usable()
         if split not in self._anchored:
-            self._check_usable()
             # This cursor never moves, so the first files stay in place for the next evaluation.
-            self._session.open_cursor(split, range(self.rank, ENDLESS, self.world_size), {})
+            self._session.open_cursor(split, self._share(0), {})
             self._anchored.add(split)
-        prefetcher = self._open(split, 0, count, {})
-        self._evaluations.add(prefetcher)
+        prefetchers = [self._open(split, share, {}) for share, _, _ in parts]
+        self._evaluations.update(prefetchers)
         try:
-            while prefetcher.next_batch < count:
-                self._check_usable()
-                yield prefetcher.take()
+            for prefetcher, (_, steps, real) in zip(prefetchers, parts, strict=True):
+                for _ in range(steps):
+                    self._check_usable()
+                    yield prefetcher.take(), real
         finally:
-            if self._pid == os.getpid():
+            for prefetcher in prefetchers if self._pid == os.getpid() else ():
                 self._evaluations.discard(prefetcher)
                 prefetcher.close()
 
-    def seek(self, split: str, index: int) -> None:
-        """Make `index` the position of a split: rank `r` next receives batch `index + r`."""
+    def row(self, split: str = "train") -> int:
+        """Return the position: how many of the split's rows all ranks together have passed."""
+        if check_split(split) in self._sought:
+            self._starts[split] = check_index(self._sought[split] * self._meta.batch_size, "the row")
+            del self._sought[split]
+        prefetcher = self._prefetchers.get(split)
+        return self._starts.get(split, 0) + (
+            prefetcher.taken * prefetcher.share.stride if prefetcher else 0
+        )
+
+    def epoch(self, split: str = "train") -> float | None:
+        """Return the position in epochs, such as 1.5, or None if the split has no epochs."""
+        sizes = self._meta.epoch_sizes(check_split(split, self._meta.split_names))
+        return epochs_in(self.row(split), sizes) if sizes else None
+
+    def batches_until(self, epoch: float, split: str = "train") -> int:
+        """Return how many more batches each rank must take for `epoch()` to reach `epoch`.
+
+        Raises:
+            ConfigError: If the split has no epochs.
+        """
+        left = rows_in(epoch, epoch_sizes(self._meta, split)) - self.row(split)
+        return max(0, -(-left // (self.batch_size * self.world_size)))
+
+    def seek(self, split: str, index: int = 0, *, row: int = 0) -> None:
+        """Move a split to batch `index` of this consumer's size, or to `row`. Does not block.
+
+        Rank `r` next receives the batch that starts `r` batches later.
+        """
         self._check_usable()
-        if check_index(index, "index") != self._position(check_split(split)):
-            self._restart(split, int(index))
+        if self._session.meta:
+            check_split(split, self._session.meta.split_names)
+        if check_index(index, "index") and row:
+            raise ConfigError("give seek an index or a row, not both")
+        if index and not (self._batch_size or self._session.meta):
+            self._sought[check_split(split)] = int(index)
+        else:
+            self._jump(
+                check_split(split), check_index(int(index) * self.batch_size if index else row, "row")
+            )
 
     def steer(self, controls: Mapping[str, Any]) -> None:
         """Build `train` batches with these controls from the next one on. Call it on every rank."""
@@ -170,22 +258,40 @@ class DatasetConsumer:
         controls = check_controls(controls)
         if controls != self._controls:
             self._controls = controls
-            self._restart("train", self._position("train"))
+            self._restart("train")
 
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position after the batches handed out: small, JSON-able, the same on every rank."""
-        meta = self._meta
+    def state_dict(self, *, ahead: int = 0) -> dict[str, Any]:
+        """Return the position after the batches handed out: small, JSON-able, the same on every rank.
+
+        `positions` counts whole batches of this consumer's size, and `extra_rows` any rows beyond those.
+
+        Args:
+            ahead: How many of the last train batches were fetched but not trained on. A resumed run gets
+                their rows again, under the controls that are set now.
+        """
+        meta, size = self._meta, self.batch_size
+        rows = {split: self.row(split) for split in meta.split_names}
+        if check_index(ahead, "ahead"):
+            steps = [row for own in (*self._earlier, self._steps("train")) for row in own[-ahead:]]
+            if len(steps) < ahead:
+                raise ConfigError(
+                    f"ahead is {ahead}, but only {len(steps)} train batches have been handed out since the "
+                    "start, the last seek or load_state_dict"
+                )
+            rows["train"] = steps[-ahead]
         return {
             "format_version": STATE_VERSION,
             "stream": from_json(to_json(meta.stream)),
-            "positions": {split: self._position(split) for split in SPLITS},
+            "batch_size": size,
+            "positions": {split: row // size for split, row in rows.items()},
+            "extra_rows": {split: row % size for split, row in rows.items()},
             "controls": from_json(to_json(self._controls)),
             "first_files": meta.first_files,
             "made_with": from_json(to_json(meta.made_with)),
         }
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
-        """Go on from a saved state, at any world size. Does not block.
+        """Go on from a saved state, at its row, with any world size and batch size. Does not block.
 
         State from another stream is refused, here or at the next use, unless `strict` is false. So is state
         whose stream now begins with other batches, as after an edited default or an upgraded library.
@@ -194,8 +300,8 @@ class DatasetConsumer:
         saved = parse_state(state)
         self._session.insist_on(saved if strict else None)
         self.steer(saved.controls)
-        for split in SPLITS:
-            self.seek(split, saved.positions.get(split, 0))
+        for split in {*saved.positions, *self._starts, *self._sought, *self._prefetchers}:
+            self._jump(split, saved.row(split))
 
     def stats(self) -> dict[str, float]:
         """Return totals since the first request for a batch. `wait_s` is time blocked on files."""
@@ -209,27 +315,52 @@ class DatasetConsumer:
             "wait_share": wait_s / elapsed_s if elapsed_s else 0.0,
         }
 
-    def _position(self, split: str) -> int:
-        prefetcher = self._prefetchers.get(split)
-        return self._starts[split] if prefetcher is None else prefetcher.next_batch - self.rank
+    def _share(self, row: int) -> Share:
+        size = self.batch_size
+        return Share(row + self.rank * size, size * self.world_size, ENDLESS, size)
 
-    def _open(self, split: str, index: int, stop: int, controls: Mapping[str, Any]) -> Prefetcher:
-        self._check_usable()
-        batches = range(index + self.rank, stop, self.world_size)
-        prefetcher = Prefetcher(self._session, self._device, split, batches, controls)
+    def _steps(self, split: str) -> range:
+        """Return the row at which each step of the split's prefetcher began."""
+        prefetcher = self._prefetchers.get(split)
+        return (
+            range(self._starts.get(split, 0), self.row(split), prefetcher.share.stride)
+            if prefetcher
+            else range(0)
+        )
+
+    def _open(self, split: str, share: Share, controls: Mapping[str, Any]) -> Prefetcher:
+        prefetcher = Prefetcher(self._session, self._device, split, share, controls)
         self._first_use = self._first_use or perf_counter()
         return prefetcher
 
-    def _restart(self, split: str, index: int) -> None:
-        """Move a split. If it is in use, producers hear of the new position at once."""
-        self._starts[split] = index
-        if (old := self._prefetchers.pop(split, None)) is not None:
-            try:
+    def _begin(self, split: str) -> Prefetcher:
+        self._check_usable()
+        controls = self._controls if split == "train" else {}
+        self._prefetchers[split] = self._open(split, self._share(self.row(split)), controls)
+        return self._prefetchers[split]
+
+    def _end(self, split: str) -> Prefetcher:
+        """Take over a split's position from its prefetcher, which the caller must close."""
+        if split == "train" and (steps := self._steps(split)):
+            self._earlier.append(steps)
+        self._starts[split] = self.row(split)
+        return self._prefetchers.pop(split)
+
+    def _restart(self, split: str, row: int | None = None) -> None:
+        """Go on with the present size and controls. If the split is in use, producers hear at once."""
+        old = self._end(split) if split in self._prefetchers else None
+        if row is not None:
+            self._starts[split] = row
+        if old is not None:
+            with closing(old):  # Last, so that the files that both want are never unwanted.
                 if not old.failed:
-                    controls = self._controls if split == "train" else {}
-                    self._prefetchers[split] = self._open(split, index, ENDLESS, controls)
-            finally:
-                old.close()
+                    self._begin(split)
+
+    def _jump(self, split: str, row: int) -> None:
+        if self._sought.pop(split, None) or row != self.row(split):
+            self._restart(split, row)
+            if split == "train":
+                self._earlier.clear()
 
     def _check_usable(self) -> None:
         if self._pid != os.getpid():

@@ -36,11 +36,12 @@ class Device:
         if self._kind == "cuda" and not torch.cuda.is_available():
             raise ConfigError(f"device is {device!r}, but this PyTorch sees no CUDA device. Use 'cpu'.")
 
-    def columns(self, fields: Sequence[Field], tensors: Sequence[torch.Tensor]) -> list[Column]:
+    def columns(self, fields: Sequence[Field], tensors: Sequence[torch.Tensor], size: int) -> list[Column]:
         """Do ahead of time all that can be: handing a batch over is then one call for each field."""
+        batches = (tensor.view(-1, size, *tensor.shape[1:]) for tensor in tensors)
         return [
-            Column(field.name, self._converter(tensor, field.dtype), tensor.unbind())
-            for field, tensor in zip(fields, tensors, strict=True)
+            Column(field.name, self._converter(own, field.dtype), own.unbind())
+            for field, own in zip(fields, batches, strict=True)
         ]
 
     def _converter(

@@ -2,8 +2,8 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch.nn import functional as F
 
 from ..common.errors import ConfigError
 from ..common.extras import require
+from ..common.format.meta import IGNORE_INDEX, Meta, by_role
 from .dataset import DatasetConsumer
 from .device import Batch
-from .evaluation import Evaluation
+from .evaluation import FILLER, Loader, evaluation_rows
 from .packed_models import model_inputs
 
 transformers = require("transformers", "hf")
@@ -27,11 +28,15 @@ STATE_KEY = "batchspool"
 
 
 class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
-    """Takes `Trainer`'s arguments, with `data` in place of the datasets. Set `max_steps`.
+    """Takes `Trainer`'s arguments, with `data` in place of the datasets.
+
+    Set `max_steps` or, if the stream has epochs, `num_train_epochs`. The batch size is the consumer's.
+    `eval_loss` is the mean over all labelled tokens, so it does not depend on the batch size or the ranks.
 
     Args:
         data: This process's consumer. Its state is saved in each checkpoint's trainer_state.json.
-        eval_batches: The size of the validation set, rounded up so that every rank has as many.
+        eval_batches: Evaluate on at most this many of the stream's batches. By default, one full pass
+            over `val`, or 50 batches if it has no epochs.
         inputs: Turns a batch into the model's keyword arguments, if the default does not fit.
     """
 
@@ -39,11 +44,13 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         self,
         *args: Any,
         data: DatasetConsumer,
-        eval_batches: int = 50,
+        eval_batches: int | None = None,
         inputs: Callable[[Batch], Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, train_dataset=None, eval_dataset=data, **kwargs)
+        self._meta = Meta.of(data.meta)
+        val = data if "val" in self._meta.split_names else None
+        super().__init__(*args, train_dataset=None, eval_dataset=val, **kwargs)
         # Older releases lack some of these kinds of parallelism.
         sharing = (getattr(self, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp"))
         replicas = self.args.world_size // math.prod(sharing)
@@ -54,43 +61,102 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             )
         self.data, self._eval_batches, self._inputs = data, eval_batches, inputs or self._usual_inputs
         self._takes_ids = "input_ids" in inspect.signature(self.model.forward).parameters
-        self.args.per_device_train_batch_size = self.args.per_device_eval_batch_size = data.meta[
-            "batch_size"
-        ]
-        self.args.ignore_data_skip = True  # `_Restore` seeks instead.
-        self.callback_handler.callbacks.insert(0, _Restore(data))
+        self._counts_epochs = self.args.max_steps <= 0
+        self._weight, self._losses = 0, list[tuple[float, int]]()  # Of the evaluation in progress.
+        self.args.ignore_data_skip = True  # `train` seeks instead.
+        self.callback_handler.callbacks.insert(0, _Epochs(self))
 
-    def get_train_dataloader(self) -> "_Converted":
-        return _Converted(self.data, self._inputs)
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Put the consumer where the checkpoint left it, and turn the epochs that are left into steps."""
+        own, data, step, folder = self.args, self.data, 0, resume_from_checkpoint
+        if folder is True:
+            folder = transformers.trainer_utils.get_last_checkpoint(own.output_dir)
+        if folder and (path := Path(folder, "trainer_state.json")).is_file():
+            state = transformers.TrainerState.load_from_json(str(path))
+            step = state.global_step
+            if STATE_KEY in state.stateful_callbacks:
+                data.load_state_dict(state.stateful_callbacks[STATE_KEY])
+            else:  # A checkpoint of a plain Trainer.
+                data.seek("train", step * own.gradient_accumulation_steps * data.world_size)
+        if self._counts_epochs:
+            batches = data.batches_until(own.num_train_epochs)
+            if not step + batches:
+                raise ConfigError(
+                    f"the consumer is at epoch {data.epoch():g}, so num_train_epochs = "
+                    f'{own.num_train_epochs:g} leaves nothing to do. Call data.seek("train", 0) first.'
+                )
+            own.max_steps = step + math.ceil(batches / own.gradient_accumulation_steps)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_train_dataloader(self) -> Loader[Mapping[str, Any]]:
+        self._train_batch_size = self.args.per_device_train_batch_size = self.data.batch_size
+        # Given an endless loader, the Trainer would take one more step of a run that has finished.
+        return Loader(
+            lambda: map(self._inputs, self.data if self.state.global_step < self.args.max_steps else ())
+        )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and eval_dataset is not self.data:
             return super().get_eval_dataloader(eval_dataset)
-        return _Converted(Evaluation(self.data, self._eval_batches), self._inputs)
+        self.args.per_device_eval_batch_size = self.data.batch_size
+        return Loader(self._validation_inputs)
+
+    def _validation_inputs(self) -> Iterator[Mapping[str, Any]]:
+        rows = evaluation_rows(self._meta, self._eval_batches)
+        for batch in self.data.full_pass("val", rows):
+            real = ~batch.pop(FILLER)
+            inputs = self._inputs(batch)
+            labels = inputs.get("labels", by_role(batch, self._meta.field_roles).get("labels"))
+            has_tokens = labels is not None and labels.ndim > 1 and not labels.is_floating_point()
+            self._weight = int((labels != IGNORE_INDEX).sum() if has_tokens else real.sum())
+            yield inputs
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        loss, *outputs = super().prediction_step(*args, **kwargs)
+        if loss is not None and self._weight:
+            self._losses.append((float(loss) * self._weight, self._weight))
+        return loss, *outputs
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's own `eval_loss` is a mean of the batches' means. Weigh each by its labels."""
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        averages, self._losses = self.args.average_tokens_across_devices, []
+        self.args.average_tokens_across_devices = False
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            self.args.average_tokens_across_devices, self._weight = averages, 0
+        if losses := require("accelerate.utils", "hf").gather_object(self._losses):
+            sums, weights = zip(*losses, strict=True)
+            output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = math.fsum(sums) / sum(
+                weights
+            )
+        return output
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.state.stateful_callbacks[STATE_KEY] = self.data.state_dict()
         super()._save_checkpoint(*args, **kwargs)
 
     def _usual_inputs(self, batch: Batch) -> Mapping[str, Any]:
-        kind = self.data.meta.get("training_type")
+        kind, fields = self._meta.own.get("training_type"), by_role(batch, self._meta.field_roles)
         if kind == "SFT":
-            inputs = model_inputs(self.model, self._prepare_input(batch))
+            inputs = model_inputs(self.model, self._prepare_input(fields | {"input_ids": fields["inputs"]}))
             if "cu_seq_lens_q" in inputs and self.args.n_gpu > 1:
                 raise ConfigError(
                     "DataParallel would cut the list of item lengths that flash attention needs. Start "
                     "one process for each GPU, with torchrun or accelerate launch."
                 )
             return inputs
-        if not self._takes_ids or "x" not in batch:
-            return batch
-        x, y = batch["x"], batch["y"]
+        if not self._takes_ids or "inputs" not in fields or "input_ids" in batch:
+            return batch  # Its fields are the model's arguments already.
+        x, y = fields["inputs"], fields["labels"]
         if kind == "CLM":  # `y` is one token ahead, and the model would shift it again.
-            return {"input_ids": x, "labels": F.pad(y[:, :-1], (1, 0), value=-100)}
-        if kind == "MLM" and "t" not in batch:
+            return {"input_ids": x, "labels": F.pad(y[:, :-1], (1, 0), value=IGNORE_INDEX)}
+        if kind == "MLM" and "t" not in fields:
             slots = torch.arange(x.shape[1], device=x.device)
             padding = (
-                {"attention_mask": (slots < batch["length"][:, None]).long()} if "length" in batch else {}
+                {"attention_mask": (slots < fields["length"][:, None]).long()} if "length" in fields else {}
             )
             return {"input_ids": x, "labels": y, **padding}
         raise ConfigError(
@@ -99,22 +165,19 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         )
 
 
-@dataclass
-class _Converted:
-    batches: Iterable[Batch]
-    inputs: Callable[[Batch], Mapping[str, Any]]
+class _Epochs(transformers.TrainerCallback):  # type: ignore[misc, name-defined]
+    """The Trainer sees one endless epoch. This tells it, and every other callback, of the stream's own."""
 
-    def __iter__(self) -> Iterator[Mapping[str, Any]]:
-        return map(self.inputs, self.batches)
-
-
-class _Restore(transformers.TrainerCallback):  # type: ignore[misc, name-defined]
-    def __init__(self, data: DatasetConsumer) -> None:
-        self._data = data
+    def __init__(self, trainer: QueueTrainer) -> None:
+        self._data, self._callbacks, self._epoch = trainer.data, trainer.callback_handler, 0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if STATE_KEY in state.stateful_callbacks:
-            self._data.load_state_dict(state.stateful_callbacks[STATE_KEY])
-        elif state.global_step:  # A checkpoint of a plain Trainer.
-            batches = state.global_step * args.gradient_accumulation_steps
-            self._data.seek("train", batches * self._data.world_size)
+        self._epoch = int(self._data.epoch() or 0)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        state.train_batch_size = self._data.batch_size
+        if (epoch := self._data.epoch()) is not None:
+            has_ended, self._epoch, state.epoch = int(epoch) > self._epoch, int(epoch), epoch
+            if has_ended and state.global_step < state.max_steps:  # The Trainer ends the last one itself.
+                self._callbacks.on_epoch_end(args, state, control)
+                self._callbacks.on_epoch_begin(args, state, control)

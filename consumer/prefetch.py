@@ -6,10 +6,14 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
 from ..common.errors import DamagedFileError, QueueError
 from ..common.filesystem import remove
-from ..common.format.files import FileFormat
-from ..common.protocol.cursors import batches_in_file
+from ..common.format.files import FileFormat, join_rows
+from ..common.protocol.cursors import Share
 from ..common.protocol.directory import GONE, Backoff, FileId
 from .device import Batch, Column, Device
 from .session import QueueSession
@@ -21,29 +25,34 @@ FILES_HELD = 2
 MAX_FAILURES = 3
 
 
-class Share(NamedTuple):
-    """This cursor's batches of one file."""
+class Chunk(NamedTuple):
+    """The batches that one file has completed. There may be none, if a batch is larger than a file."""
 
     first: int
     last: int
     columns: list[Column]
+    file: FileId
+    rest: Share
+    """What is left to read after the file."""
 
 
-_NO_SHARE = Share(0, -1, [])
+_NO_CHUNK = Chunk(0, -1, [], FileId("", 0, ""), Share(0))
 
 
 class Prefetcher:
+    """Cuts `share` into batches of its `size`, whichever files they lie in."""
+
     def __init__(
-        self, session: QueueSession, device: Device, split: str, batches: range, controls: Mapping[str, Any]
+        self, session: QueueSession, device: Device, split: str, share: Share, controls: Mapping[str, Any]
     ) -> None:
-        self.next_batch = batches.start
-        self._session, self._device, self._stride = session, device, batches.step
-        self._pace = session.pace
-        self._format = FileFormat.of(session.bind())
-        self._cursor, self._entry = session.open_cursor(split, batches, controls)
-        self._next_to_read = batches.start
-        self._shares: deque[Share] = deque()  # The thread adds and removes; the trainer only looks.
-        self._share = _NO_SHARE
+        self.share, self.taken = share, 0
+        self._session, self._device, self._pace = session, device, session.pace
+        self._format, self._rows_per_file = FileFormat.of(session.bind()), session.bind().rows_per_file
+        self._cursor, self._entry = session.open_cursor(split, share, controls)
+        self._unread, self._batches_read = share, 0
+        self._pieces: list[list[torch.Tensor]] = []  # Of a batch that is not yet whole, file by file.
+        self._chunks: deque[Chunk] = deque()  # The thread adds and removes; the trainer only looks.
+        self._chunk = _NO_CHUNK
         self._failures = 0
         self._error: BaseException | None = None
         self._closed = False
@@ -60,15 +69,14 @@ class Prefetcher:
 
     def take(self) -> Batch:
         """Return the next batch, blocking for it. If this raises, the position has not moved."""
-        index = self.next_batch
-        if index > self._share.last:
-            self._share = self._await_share()
-        first, last, columns = self._share
-        row = (index - first) // self._stride
-        batch = {name: convert(batches[row]) for name, convert, batches in columns}
-        self.next_batch = index + self._stride
+        number = self.taken
+        if number > self._chunk.last:
+            self._chunk = self._await_chunk()
+        first, last, columns, _, _ = self._chunk
+        batch = {name: convert(batches[number - first]) for name, convert, batches in columns}
+        self.taken = number + 1
         self._pace.batches += 1
-        if index == last:
+        if number == last:
             self._wake.set()
         return batch
 
@@ -77,37 +85,37 @@ class Prefetcher:
         self._wake.set()
         if self._thread is not threading.current_thread():
             self._thread.join(timeout=5)
-        self._share = _NO_SHARE
-        self._shares.clear()
+        self._chunk = _NO_CHUNK
+        self._chunks.clear()
         if not keep_cursor:
             self._session.close_cursor(self._entry)
 
-    def _file_of(self, batch: int) -> FileId:
-        return FileId(self._cursor.split, batch // self._format.num_batches, self._cursor.tag)
+    def _next_file(self) -> FileId:
+        return FileId(self._cursor.split, self._unread.start // self._rows_per_file, self._cursor.tag)
 
-    def _await_share(self) -> Share:
+    def _await_chunk(self) -> Chunk:
         with self._pace:
-            if share := self._share_within(0):
-                return share
+            if chunk := self._chunk_within(0):
+                return chunk
             self._blocked = Backoff(longest_s=self._session.longest_pause_s)
             self._wake.set()
             try:
-                if share := self._share_within(0.1):
-                    return share
-                with self._session.waiting(self._file_of(self.next_batch)) as monitor:
-                    while not share:
-                        monitor.check()
-                        share = self._share_within(0.1)
-                    return share
+                chunk = self._chunk_within(0.1)
+                while not chunk:
+                    with self._session.waiting(file := self._next_file()) as monitor:
+                        while not chunk and file == self._next_file():
+                            monitor.check()
+                            chunk = self._chunk_within(0.1)
+                return chunk
             finally:
                 self._blocked = None
 
-    def _share_within(self, timeout_s: float) -> Share | None:
+    def _chunk_within(self, timeout_s: float) -> Chunk | None:
         with self._changed:
             while True:
-                for share in self._shares:
-                    if share.first == self.next_batch:
-                        return share
+                for chunk in self._chunks:
+                    if chunk.first == self.taken <= chunk.last:
+                        return chunk
                 if self._error is not None:
                     raise self._error
                 if self._closed:
@@ -124,7 +132,7 @@ class Prefetcher:
                 self._release_passed()
                 if closing:
                     return
-                if len(self._shares) >= FILES_HELD or self._next_to_read >= self._cursor.stop:
+                if len(self._chunks) >= FILES_HELD or self._unread.start >= self._unread.stop:
                     self._wake.wait()
                 elif self._read_next():
                     ahead.reset()
@@ -137,30 +145,27 @@ class Prefetcher:
                 self._changed.notify()
 
     def _release_passed(self) -> None:
-        position, passed = self.next_batch, []
+        taken, passed = self.taken, []
         with self._changed:
-            while self._shares and self._shares[0].last < position:
-                passed.append(self._file_of(self._shares.popleft().first))
+            while self._chunks and self._chunks[0].last < taken:
+                passed.append(self._chunks.popleft())
         if passed:
             # The cursor moves first: of two consumers that pass a file together, one sees both gone.
-            self._cursor = self._cursor._replace(next_batch=position)
+            self._cursor = self._cursor._replace(share=passed[-1].rest)
             self._session.move_cursor(self._cursor, self._entry)
-            self._session.release(passed)
+            self._session.release([chunk.file for chunk in passed])
 
     def _read_next(self) -> bool:
         """Read the next file if it is there and sound."""
-        queue, per_file = self._session.queue, self._format.num_batches
-        file = self._file_of(self._next_to_read)
+        queue, file = self._session.queue, self._next_file()
         if file.name not in self._listed:  # One listing serves for a whole backlog.
             self._listed = set(queue.names(file.split))
             if file.name not in self._listed:
                 return False
         self._listed.remove(file.name)
-        batches = batches_in_file(self._next_to_read, self._stride, self._cursor.stop, per_file)
-        start = file.file_idx * per_file
-        within = range(batches.start - start, batches.stop - start, batches.step)
+        first_row = file.file_idx * self._rows_per_file
         try:
-            tensors = self._format.read(queue.path(file), file, within)
+            tensors = self._format.read(queue.path(file), file, self._rows_within(first_row))
         except DamagedFileError as error:
             self._discard(file, error)
             return False
@@ -170,12 +175,34 @@ class Prefetcher:
             raise
         self._failures = 0
         self._session.counts.update(files_read=1, bytes_read=sum(tensor.nbytes for tensor in tensors))
-        self._next_to_read = batches[-1] + self._stride
-        share = Share(batches.start, batches[-1], self._device.columns(self._format.fields, tensors))
+        first, columns = self._batches_read, self._cut(tensors)
+        self._batches_read += len(columns[0].batches) if columns else 0
+        rest = self._unread.after(first_row + self._rows_per_file)
         with self._changed:
-            self._shares.append(share)
+            self._chunks.append(Chunk(first, self._batches_read - 1, columns, file, rest))
+            self._unread = rest
             self._changed.notify()
         return True
+
+    def _rows_within(self, first_row: int) -> range | NDArray[np.int64]:
+        """Return this reader's rows of the next file, counted from that file's first."""
+        start, stride, stop, size, offset = self._unread
+        rows = range(start - first_row, min(stop - first_row, self._rows_per_file))
+        if size == stride:
+            return rows
+        return np.asarray(rows.start + np.flatnonzero((np.arange(len(rows)) + offset) % stride < size))
+
+    def _cut(self, tensors: list[torch.Tensor]) -> list[Column]:
+        """Return the batches that these rows complete, and keep any rows that are left over."""
+        size, fields = self.share.size, self._format.fields
+        self._pieces.append(tensors)
+        whole, spare = divmod(self._unread.offset + len(tensors[0]), size)
+        if not whole:
+            return []
+        if len(self._pieces) > 1:
+            tensors = [join_rows([own[n] for own in self._pieces], field) for n, field in enumerate(fields)]
+        self._pieces = [[tensor[-spare:] for tensor in tensors]] if spare else []
+        return self._device.columns(fields, [tensor[: whole * size] for tensor in tensors], size)
 
     def _discard(self, file: FileId, error: DamagedFileError) -> None:
         path = self._session.queue.path(file)

@@ -11,9 +11,9 @@ from ..common.errors import StreamMismatchError
 from ..common.filesystem import remove
 from ..common.format import records
 from ..common.format.meta import Meta, read_meta
-from ..common.format.stream import Stream, differences
-from ..common.protocol.cursors import Cursor, list_cursors, window
-from ..common.protocol.directory import CURSORS, REFUSED, Backoff, FileId, QueueDir
+from ..common.format.stream import Stream, differences, size_advice
+from ..common.protocol.cursors import Cursor, Share, list_cursors
+from ..common.protocol.directory import CURSORS, REFUSED, Backoff, FileId, QueueDir, check_split
 from ..common.protocol.entries import Entry
 from ..common.protocol.failures import clear_notes
 from ..common.protocol.members import FEW, Member, Roster, State, largest, present
@@ -98,6 +98,9 @@ class QueueSession:
 
     def _producers(self) -> list[Meta]:
         peers = self.roster.look(max_age_s=0).values()
+        for peer in peers:
+            if peer.damaged:  # Those who have read it before never notice. Its owner puts it back.
+                remove(self.queue.path(peer.folder, peer.name))
         return [peer.meta for peer in peers if peer.serving and peer.alive and peer.meta]
 
     def _trusted_meta(self, *, even_unserved: bool) -> Meta | None:
@@ -109,6 +112,8 @@ class QueueSession:
             return None
         if producers:
             return meta if any(meta.same_build(producer) for producer in producers) else None
+        if meta.size_independent:  # The next producer may file these rows otherwise.
+            return None
         if named and (named.fingerprint != meta.fingerprint or named.code not in (None, meta.code)):
             return None
         return None if saved and saved.objection(meta) else meta
@@ -118,13 +123,14 @@ class QueueSession:
         if named and (found := differences(named.settings, served.stream, "this config", "the queue")):
             raise StreamMismatchError(
                 f"{self.queue} serves another stream: {found}. Give both sides the same settings, or use "
-                "another queue directory."
+                f"another queue directory.{size_advice(named.settings, served.stream)}"
             )
         if saved and (objection := saved.objection(served)):
             raise StreamMismatchError(
                 f"{self.queue} serves another stream: {objection} or, to go on regardless at the saved "
-                "position, call load_state_dict(state, strict=False) "
+                "row, call load_state_dict(state, strict=False) "
                 "(the reference trainer: --set train.allow_new_stream=true)."
+                f"{size_advice(saved.stream, served.stream)}"
             )
 
     def _check_expectations(self, meta: Meta) -> None:
@@ -137,14 +143,15 @@ class QueueSession:
                     "Change the producer's config or `expect`."
                 )
 
-    def open_cursor(self, split: str, batches: range, controls: Mapping[str, Any]) -> tuple[Cursor, Entry]:
-        """Ask the producers for `batches` of a split."""
+    def open_cursor(self, split: str, share: Share, controls: Mapping[str, Any]) -> tuple[Cursor, Entry]:
+        """Ask the producers for `share` of a split."""
+        check_split(split, self.bind().split_names)
         tag = self.bind().tag(controls)
         if controls:  # Asking again deserves another try: what they name may be there by now.
             with self._writing():
                 clear_notes(self.queue, tag=tag)
         serial = next(self._serials)
-        cursor = Cursor(self._member.id, serial, split, batches.start, batches.step, batches.stop, tag)
+        cursor = Cursor(self._member.id, serial, split, share, tag)
         content = records.encode(dict(controls)) if controls else b""
         entry = Entry(self.queue, CURSORS, cursor.key, content)
         self.move_cursor(cursor, entry)
@@ -168,9 +175,9 @@ class QueueSession:
             return
         meta, cursors = self.bind(), list_cursors(self.queue)
         for file in files:
-            end = (file.file_idx + 1) * meta.batches_per_file
+            end = (file.file_idx + 1) * meta.rows_per_file
             behind = [
-                cursor for cursor in cursors if cursor.split == file.split and cursor.next_batch < end
+                cursor for cursor in cursors if cursor.split == file.split and cursor.share.start < end
             ]
             if not behind or not self._wanted(file, behind, meta):
                 remove(self.queue.path(file))
@@ -179,7 +186,7 @@ class QueueSession:
         peers = self._everyone.look()
         count = largest(peers, meta, "max_backlog_files")
         live = (cursor for cursor in cursors if cursor.tag == file.tag and present(peers, cursor.owner))
-        return any(file.file_idx in window(cursor, meta.batches_per_file, count) for cursor in live)
+        return any(file.file_idx in cursor.share.files(meta.rows_per_file, count) for cursor in live)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -5,16 +5,15 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import NonNegativeInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt
 
 from ..common.config import Settings, validate
 from ..common.errors import ConfigError
 from ..common.format.meta import Meta
-from ..common.format.stream import changed_batches, differences
+from ..common.format.migrations import migrate_state
+from ..common.format.stream import SIZES, changed_batches, differences
 from ..common.protocol.cursors import ENDLESS
-from ..common.protocol.directory import check_split
 
-STATE_VERSION = 2
 MAX_CONTROLS_BYTES = 65_536
 
 
@@ -23,21 +22,25 @@ class SavedState(Settings):
 
     format_version: int
     stream: dict[str, Any]
+    batch_size: PositiveInt
     positions: dict[str, NonNegativeInt]
+    extra_rows: dict[str, NonNegativeInt]
+    """A split is at row `positions * batch_size + extra_rows`."""
     controls: dict[str, Any]
-    first_files: str | None = None
-    """A hash of each split's first file, which shows changes that the settings do not. Not in version 1."""
-    made_with: dict[str, Any] | None = None
-    """The code and the libraries behind those files. Not in version 1."""
+    first_files: str | None
+    """A hash of each split's first rows, which shows changes that the settings do not."""
+    made_with: dict[str, Any] | None
+    """The code and the libraries behind those rows."""
 
-    @field_validator("positions")
-    @classmethod
-    def _check_positions(cls, positions: dict[str, int]) -> dict[str, int]:
-        return {check_split(split): check_index(index, split) for split, index in positions.items()}
+    def row(self, split: str) -> int:
+        row = self.positions.get(split, 0) * self.batch_size + self.extra_rows.get(split, 0)
+        return check_index(row, f"the saved row of {split}")
 
     def objection(self, served: Meta) -> str | None:
         """Return why this state cannot go on with a stream, if it cannot."""
         ours, theirs = dict(self.stream), served.stream
+        for key in SIZES if served.size_independent else ():
+            ours.pop(key, None)
         if self.format_version == 1:  # Mending how files are read has changed some settings.
             for key, former in served.format_1_stream.items():
                 if key in theirs and former in (None, ours.get(key)):
@@ -52,20 +55,12 @@ class SavedState(Settings):
 
 
 def parse_state(state: Mapping[str, Any]) -> SavedState:
-    version = state.get("format_version") if isinstance(state, Mapping) else None
-    if version is None:
-        raise ConfigError("this is not the result of DatasetConsumer.state_dict()")
-    if version not in (1, STATE_VERSION):
-        raise ConfigError(
-            f"the saved state has format version {version}, and this release reads up to version "
-            f"{STATE_VERSION}. Upgrade batchspool."
-        )
-    return validate(SavedState, state, table="state")
+    return validate(SavedState, migrate_state(state), table="state")
 
 
-def check_index(value: int, name: str) -> int:
-    if not hasattr(value, "__index__") or not 0 <= value < ENDLESS // 2:
-        raise ConfigError(f"{name} must be a whole number from 0 to 2**61, not {value!r}")
+def check_index(value: int, name: str, least: int = 0) -> int:
+    if not hasattr(value, "__index__") or not least <= value < ENDLESS // 2:
+        raise ConfigError(f"{name} must be a whole number from {least} to 2**61, not {value!r}")
     return operator.index(value)
 
 

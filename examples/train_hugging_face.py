@@ -28,6 +28,6 @@ arguments = TrainingArguments(
 with DatasetConsumer("queue", device=arguments.device) as data:
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=data.meta["vocab_size"], **sizes))
-    trainer = QueueTrainer(model, arguments, data=data, eval_batches=3)
+    trainer = QueueTrainer(model, arguments, data=data)
     trainer.train(resume_from_checkpoint=any(out.glob("checkpoint-*")))
     print(trainer.evaluate())

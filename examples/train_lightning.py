@@ -24,7 +24,13 @@ class Bigram(lightning.LightningModule):
         return nn.functional.cross_entropy(self.model(batch["x"]).flatten(0, 1), batch["y"].flatten())
 
     def validation_step(self, batch):
-        self.log("val_loss", self.training_step(batch), prog_bar=True, sync_dist=True)
+        # Weighted by the labels, so that it is the same for any batch size. A filler row has none.
+        logits, labels = self.model(batch["x"]).flatten(0, 1), batch["y"].flatten()
+        total, count = (
+            nn.functional.cross_entropy(logits, labels, reduction="sum"),
+            int((labels != -100).sum()),
+        )
+        self.log("val_loss", total / max(count, 1), batch_size=count, prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)
@@ -42,4 +48,4 @@ trainer = lightning.Trainer(
     callbacks=[ModelCheckpoint("out/lightning", every_n_train_steps=2, save_last=True)],
     logger=False,
 )
-trainer.fit(model, QueueDataModule("queue", eval_batches=3), ckpt_path="last")
+trainer.fit(model, QueueDataModule("queue"), ckpt_path="last")

@@ -1,12 +1,13 @@
 """`DataProviderBase`: a provider says what a batch is; seeding, checking and narrowing happen here."""
 
+import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 import torch
@@ -17,8 +18,8 @@ from ..common.errors import ConfigError, CorpusError, ProviderError
 from ..common.format import schema as schemas
 from ..common.format.files import MAX_FILE_BYTES
 from ..common.format.meta import ROLES, usual_roles
-from ..common.format.stream import Stream, differences
-from ..common.protocol.directory import check_split
+from ..common.format.stream import SIZES, Stream, differences
+from ..common.protocol.directory import SPLITS, check_split
 from .columns import Columns, Value, as_values, check_file_size, complete_schema
 from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
@@ -91,6 +92,10 @@ class DataProviderBase:
     reproducible: bool = True
     """Set to False if files cannot be exact. They must still follow their address, and keep no state."""
 
+    size_independent: ClassVar[bool] = False
+    """Set it if `sample_file` makes each row from its number alone, as with `steps.epoch_order`. A run then
+    resumes exactly after `batch_size` or `batches_per_file` has changed. Subclasses do not inherit it."""
+
     config: Config
     _has_built = False
     _content_at_start: dict[str, Any] | None = None
@@ -107,6 +112,11 @@ class DataProviderBase:
         with global_generators_kept():
             seed_all(self.config.seed, "setup", 0)
             self.setup()
+
+    @property
+    def split_names(self) -> Sequence[str]:
+        """The splits that requests may name, "train" first. Set it on the class to have others."""
+        return SPLITS
 
     def setup(self) -> None:
         """Load data or a model. This runs once in each worker."""
@@ -130,11 +140,20 @@ class DataProviderBase:
     def content_settings(cls, config: Any) -> dict[str, Any]:
         """Return what the fingerprint covers, as JSON-able values. A `Path` counts by its content."""
         always = {"seed", "batch_size", "block_size", "batches_per_file"}
-        return {"provider": name_of(cls), **config.model_dump(include=always), **content_of(config)}
+        settings = {"provider": name_of(cls), **config.model_dump(include=always), **content_of(config)}
+        left_out = SIZES if cls.is_size_independent(config) else ()
+        return {key: value for key, value in settings.items() if key not in left_out}
+
+    @classmethod
+    def is_size_independent(cls, config: Any) -> bool:
+        """A subclass may draw from the file's generator, so it has to say so for itself."""
+        return (
+            bool(vars(cls).get("size_independent")) and cls.sample_file is not DataProviderBase.sample_file
+        )
 
     @classmethod
     def stream(cls, config: Config) -> Stream:
-        return Stream(cls.content_settings(config), code_hash(cls, config))
+        return Stream(cls.content_settings(config), code_hash(cls, config), config.batch_size)
 
     @classmethod
     def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
@@ -186,24 +205,27 @@ class DataProviderBase:
         self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None
     ) -> dict[str, torch.Tensor]:
         """Return a file's tensors in their stored types. This reseeds the global generators."""
-        self._last_file = None  # A provider may build every file in the same buffers.
-        fields, rows = self.fields, self.config.rows_per_file
         if not self._has_built:
             self._check_size(split)
-        request = self._request(split, file_idx, controls or {})
+        tensors = self.build_rows(self._request(split, file_idx, controls or {}))
+        self._has_built = True
+        return tensors
+
+    def build_rows(self, request: FileRequest) -> dict[str, torch.Tensor]:
+        """Return the rows of a request, checked and in their stored types."""
+        self._last_file = None  # A provider may build every file in the same buffers.
         if type(self).sample_file is DataProviderBase.sample_file:
             method, parts = "sample_batch", self._batches(request)
         else:
             method = "sample_file"
-            parts = iter([as_values(self.sample_file(request), rows, method)])
+            parts = iter([as_values(self.sample_file(request), request.rows, method)])
         first = next(parts)
-        if not self._has_built:  # A subclass may add fields to those that its base has declared.
-            self.fields = complete_schema(fields, first)
-        columns = Columns(self.fields, rows, method)
-        columns.add(first)
-        self._has_built = True
-        for part in parts:
+        # A subclass may add fields to those that its base has declared.
+        fields = self.fields if self._has_built else complete_schema(self.fields, first)
+        columns = Columns(fields, request.rows, method)
+        for part in itertools.chain([first], parts):
             columns.add(part)
+        self.fields = fields
         return columns.tensors()
 
     def batch(
@@ -228,16 +250,16 @@ class DataProviderBase:
         if type(self).sample_file is DataProviderBase.sample_file or 0 < widest <= MAX_FILE_BYTES:
             return
         try:
-            request = replace(self._request(split, 0, {}), rows=config.batch_size)
-            values = as_values(self.sample_file(request), config.batch_size, "sample_file")
-            columns = Columns(complete_schema(self.fields, values), config.batch_size, "sample_file")
-            columns.add(values)
+            batch = self.build_rows(replace(self._request(split, 0, {}), rows=config.batch_size))
         except Exception:  # It may take only whole files. A real fault shows when one is built.
             return
-        check_file_size(config.batches_per_file * sum(t.nbytes for t in columns.tensors().values()))
+        check_file_size(config.batches_per_file * sum(t.nbytes for t in batch.values()))
 
     def _request(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> FileRequest:
-        rows, rng = self.config.rows_per_file, seed_all(self.config.seed, check_split(split), file_idx)
+        rows, rng = (
+            self.config.rows_per_file,
+            seed_all(self.config.seed, check_split(split, self.split_names), file_idx),
+        )
         return FileRequest(split, file_idx, rows, file_idx * rows, rng, controls, self.config.seed)
 
     def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:

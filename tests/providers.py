@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import numpy as np
 import torch
 
-from batchspool.producers import NOT_CONTENT, CharDiffusion, DataProviderBase
+from batchspool.producers import NOT_CONTENT, CharDiffusion, DataProviderBase, steps
 
 
 class Numbered(DataProviderBase):
@@ -108,6 +108,24 @@ class OtherShapeInVal(DataProviderBase):
 class ArrayInMeta(Numbered):
     def build_meta(self):
         return {"counts": np.arange(3)}
+
+
+class Epochal(DataProviderBase):
+    """Each row holds its own number, and which of `count` items it is. The stored types vary by file."""
+
+    size_independent = True
+
+    class Config(DataProviderBase.Config):
+        count: int = 23
+
+    def build_meta(self):
+        return {"rows_per_epoch": dict.fromkeys(self.split_names, self.config.count)}
+
+    def sample_file(self, request):
+        rows = request.first_row + np.arange(request.rows)
+        items = steps.epoch_order(request, self.config.count)
+        half = torch.from_numpy(rows % 200).bfloat16()[:, None].repeat(1, 3)
+        return {"row": rows, "item": items, "y": items[:, None] + [0, 1], "half": half}
 
 
 class InOrder(DataProviderBase):

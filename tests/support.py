@@ -92,6 +92,15 @@ def rows_of(provider, files=1, split="train", controls=None):
     return {f.name: torch.cat([file[f.name].to(f.dtype) for file in built]) for f in provider.fields}
 
 
+def rows_at(provider, first, count, split="train", controls=None):
+    """Return rows as `plain` would show them in one batch, from the batches that the provider builds."""
+    size = provider.config.batch_size
+    batches = [
+        provider.batch(split, n, controls) for n in range(first // size, -(-(first + count) // size))
+    ]
+    return plain({key: torch.cat([b[key] for b in batches])[first % size :][:count] for key in batches[0]})
+
+
 def until(condition, timeout_s=60):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):

@@ -11,13 +11,13 @@ import torch
 
 from ..common.errors import ConfigError
 from ..common.filesystem import lock, replacing
+from ..common.format.migrations import CHECKPOINT_VERSION, migrate_checkpoint
 
 CHECKPOINT = "checkpoint.pt"
 METRICS = "metrics.jsonl"
 PLOT = "loss.png"
 LOCK = ".batchspool.lock"
 """It also marks the directory as a run's, before there is a checkpoint."""
-CHECKPOINT_VERSION = 1
 
 
 def load_checkpoint(path: Path) -> dict[str, Any]:
@@ -26,12 +26,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     except Exception as error:  # A damaged file can raise nearly anything.
         cause = str(error).partition("\n")[0][:200]
         raise ConfigError(f"cannot read the checkpoint {path}: {cause}") from None
-    version = checkpoint.get("checkpoint_version") if isinstance(checkpoint, dict) else None
-    if version is None:
-        raise ConfigError(f"{path} is not a checkpoint of batchspool's reference trainer")
-    if version != CHECKPOINT_VERSION:
-        raise ConfigError(f"{path} has format version {version}. Upgrade batchspool to read it.")
-    return dict(checkpoint)
+    return migrate_checkpoint(checkpoint, path)
 
 
 def find_checkpoint(place: Path) -> Path:

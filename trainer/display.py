@@ -58,6 +58,7 @@ class Display:
 
     def show(self, record: Mapping[str, Any]) -> None:
         step = f"step {record['step']}/{self._max_steps}"
+        step += f"  epoch {record['epoch']:.2f}" if "epoch" in record else ""
         text = (
             f"loss {record['loss']:.3f}  {record['tokens_per_s']:,.0f} tokens/s  "
             f"data wait {record['data_wait_share']:.1%}"

@@ -20,6 +20,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup_steps": 200,
         "eval_every": 250,
         "eval_batches": 50,
+        "eval_rows": 4096,
         "checkpoint_every": 1000,
         "log_every": 50,
     },
@@ -29,6 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup_steps": 5,
         "eval_every": 10,
         "eval_batches": 2,
+        "eval_rows": 64,
         "log_every": 5,
     },
 }
@@ -50,13 +52,26 @@ class TrainSettings(Settings):
         128, ge=0, description="Cut rows into equal pieces of up to this length. 0 keeps them whole."
     )
     max_steps: int = Field(700, ge=1, description="Optimizer steps in all.")
+    epochs: float | None = Field(
+        None, gt=0, description="In place of `max_steps`. Each ends with an evaluation and a checkpoint."
+    )
+    batch_size: int | None = Field(
+        None,
+        ge=1,
+        description="Rows for each rank, which may change at a resume. By default, the config's.",
+    )
     learning_rate: float = Field(5e-3, gt=0, description="The peak; it then decays to a tenth.")
     warmup_steps: int = Field(30, ge=0, description="Steps up to the peak.")
     causal_weight: float = Field(
         0.5, ge=0, le=1, description="Fill in the middle: the causal loss's share. Gaps get the rest."
     )
     eval_every: int = Field(100, ge=1, description="Steps between evaluations.")
-    eval_batches: int = Field(10, ge=1, description="Size of the fixed validation set.")
+    eval_batches: int = Field(
+        10, ge=1, description="Size of the validation set, if val has no epochs or you set this."
+    )
+    eval_rows: int = Field(
+        1024, ge=0, description="Otherwise it is one pass over val, up to this many rows. 0 for all."
+    )
     checkpoint_every: int = Field(100, ge=1, description="Steps between checkpoints.")
     log_every: int = Field(10, ge=1, description="Steps between lines of metrics.jsonl.")
     seed: int = Field(0, ge=0, lt=2**63, description="For the model's first weights, and for dropout.")
@@ -78,7 +93,9 @@ def check_settings(table: Mapping[str, Any]) -> TrainSettings:
 
 
 def with_preset(table: Mapping[str, Any], training_type: object, *, on_cuda: bool) -> TrainSettings:
+    """Fill in what `table` leaves open. Only its own keys count as `model_fields_set`."""
     preset = check_settings(table).preset
     if preset == "auto":
         preset = "finetune" if training_type == "SFT" else "large" if on_cuda else "small"
-    return check_settings({**check_settings({}).model_dump(), **PRESETS[preset], **table, "preset": preset})
+    values = {**check_settings({}).model_dump(), **PRESETS[preset], **table, "preset": preset}
+    return TrainSettings.model_construct(set(table), **dict(check_settings(values)))

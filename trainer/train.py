@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..common.errors import ConfigError
 from ..common.format.meta import Meta
+from ..common.format.stream import digest
 from ..common.signals import uninterrupted
 from ..consumer import Batch, DatasetConsumer, Stream
 from .checkpoints import CHECKPOINT, RunDir
@@ -47,20 +49,27 @@ def train(
             table, name = inherit(queue, Meta.of(meta), table, out)
         device = choose_device(check_settings(table).device)
         settings = with_preset(table, meta.get("training_type"), on_cuda=device.type == "cuda")
-        stream = Stream(meta["stream"])
+        stream = Stream(meta["stream"], batch_size=settings.batch_size or first.batch_size)
         data = DatasetConsumer(queue, device=device, timeout_s=settings.timeout_s, stream=stream)
         meta = data.meta
-    run = RunDir(out or _default_out(name, meta), writes=data.rank == 0)
+    run = RunDir(out or _default_out(name, Meta.of(meta)), writes=data.rank == 0)
     with data, process_group(device), run.locked():
         torch.manual_seed(settings.seed)
         Training(build_task(meta, settings).to(device), data, run).finish()
     return run.path if data.rank == 0 else None
 
 
-def _default_out(name: str, meta: Mapping[str, Any]) -> Path:
-    """Return `out/<name>-<fingerprint>`, unless the run was begun under the producer's name."""
-    own, producers = (Path("out", f"{n}-{meta['fingerprint'][:8]}") for n in (name, meta["name"]))
-    return producers if (producers / CHECKPOINT).exists() and not own.exists() else own
+def _default_out(name: str, meta: Meta) -> Path:
+    """Return `out/<name>-<fingerprint>`, and link it to a run that format 1 began under another name.
+
+    That took the producer's name for the config, and always had the sizes in the fingerprint.
+    """
+    own = Path("out", f"{name}-{meta.fingerprint[:8]}")
+    for former in (f"{n}-{digest(meta.filing)[:8]}" for n in (name, meta.name)):
+        if (own.parent / former / CHECKPOINT).exists():
+            with suppress(FileExistsError):
+                own.symlink_to(former)
+    return own
 
 
 class Training:
@@ -77,9 +86,16 @@ class Training:
         if follows_stages and "unmasking_stages" not in task.meta:
             raise ConfigError("a curriculum over a mixture needs the same unmasking_stages in every source")
         self.curriculum = Curriculum() if follows_stages else None
+        self.val_rows = validation_rows(Meta.of(task.meta), self.settings)
+        if follows_stages and not self.val_rows:
+            raise ConfigError("a curriculum follows the validation loss, so val_fraction cannot be 0")
         self.unreported_loss: torch.Tensor | None = None
+        self.ends_epoch = False  # Whether the last step did, in a run that counts epochs.
         if checkpoint := run.load():
             self.restore(checkpoint)
+        if self.settings.epochs:
+            steps = self.step + data.batches_until(self.settings.epochs)
+            self.settings = self.settings.model_copy(update={"max_steps": steps})
         self.data_state = data.state_dict()
         run.forget_after(self.step)
         self.loss_of: Callable[..., torch.Tensor] = task
@@ -94,6 +110,8 @@ class Training:
         ):
             size = sum(p.numel() for p in self.task.parameters())
             display.say(f"Training {size:,} parameters on {self.task.device}, in {self.run.path}")
+            if (whole := Meta.of(self.task.meta).epoch_sizes("val")) and whole[0] > self.val_rows:
+                display.say(f"Evaluating on {self.val_rows:,} of val's {whole[0]:,} rows (train.eval_rows)")
             if self.step:
                 display.say(f"Resuming after step {self.step} of {self.settings.max_steps}")
             try:
@@ -102,7 +120,7 @@ class Training:
                 while self.step < self.settings.max_steps:
                     self.take_step()
                     self.report(display)
-                    if self.is_due(self.settings.checkpoint_every):
+                    if self.ends_epoch or self.is_due(self.settings.checkpoint_every):
                         self.save()
                         self.run.plot()
                     display.advance()
@@ -127,7 +145,7 @@ class Training:
         return batch
 
     def take_step(self) -> None:
-        asked = time.perf_counter()
+        asked, epoch = time.perf_counter(), self.data.epoch()
         batch = self.stopping.together(self.next_batch)
         self.meter.wait_s += time.perf_counter() - asked
         self.meter.tokens += batch[self.task.needs_fields[0]].numel() * self.data.world_size
@@ -144,16 +162,19 @@ class Training:
         with uninterrupted():
             self.optimizer.step()
             self.step += 1
+            self.ends_epoch = bool(self.settings.epochs) and int(self.data.epoch() or 0) > int(epoch or 0)
             self.data_state, self.unreported_loss = self.data.state_dict(), loss.detach()
 
     def report(self, display: Display) -> None:
         """Evaluate and log, if either is due. Only then does the CPU wait for the GPU."""
-        evaluates = self.is_due(self.settings.eval_every)
+        evaluates = self.ends_epoch or self.is_due(self.settings.eval_every)
         if evaluates or self.is_due(self.settings.log_every):
             assert self.unreported_loss is not None
             losses = gather(self.unreported_loss.item())
             record = {"step": self.step, "loss": sum(losses) / len(losses), **self.meter.read()}
-            record |= self.evaluate() if evaluates else {}
+            record |= {} if (epoch := self.data.epoch()) is None else {"epoch": epoch}
+            record |= {"batch_size": self.data.batch_size * self.data.world_size}
+            record |= self.evaluate() if evaluates and self.val_rows else {}
             record |= {"stage": self.curriculum.stage} if self.curriculum else {}
             with uninterrupted():
                 self.run.log(record)
@@ -177,7 +198,7 @@ class Training:
         """Return mean losses over the fixed validation set, which the ranks share out."""
         self.task.eval()
         with torch.no_grad(), self.autocast():
-            batches = self.data.eval_batches("val", self.settings.eval_batches)
+            batches = self.data.full_pass("val", self.val_rows)
             own = self.stopping.together(lambda: [self.task.measure(self.task.prepare(b)) for b in batches])
         self.task.train()
         return self.task.summarize([sums for share in gather(own) for sums in share])
@@ -198,6 +219,7 @@ class Training:
                     "data": self.data_state,
                     "curriculum": self.curriculum and asdict(self.curriculum),
                     "unreported_loss": self.unreported_loss,
+                    "ends_epoch": self.ends_epoch,
                     "settings": self.settings.model_dump(),
                     "meta": dict(self.task.meta),
                 }
@@ -222,7 +244,8 @@ class Training:
                 "Use another --out to start afresh."
             )
         for key, value in new.items():
-            if old.get(key, value) != value and self.data.rank == 0:
+            is_derived = key == "max_steps" and self.settings.epochs
+            if old.get(key, value) != value and self.data.rank == 0 and not is_derived:
                 log.info("train.%s was %s in the checkpoint, and is now %s", key, old[key], value)
         self.task.load_state_dict(checkpoint["model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
@@ -231,6 +254,17 @@ class Training:
         elif checkpoint["curriculum"]:  # With allow_new_stream, on a stream that takes no stage.
             self.data.steer({})
         self.step, self.unreported_loss = checkpoint["step"], checkpoint["unreported_loss"]
+        self.ends_epoch = checkpoint["ends_epoch"]
+
+
+def validation_rows(meta: Meta, settings: TrainSettings) -> int:
+    """Return how many of val's first rows make the validation set. It has none twice."""
+    epoch = meta.epoch_sizes("val")[:1]
+    if epoch and (
+        "eval_rows" in settings.model_fields_set or "eval_batches" not in settings.model_fields_set
+    ):
+        return min(epoch[0], settings.eval_rows or epoch[0])
+    return min([settings.eval_batches * meta.batch_size, *epoch]) * ("val" in meta.split_names)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -74,13 +74,15 @@ def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
         cause = str(error).partition("\n")[0][:200]
         raise ConfigError(f"cannot read {path} as a queue file: {cause}") from None
     meta = read_meta(QueueDir(path.absolute().parent.parent))
-    if meta is None or meta.fingerprint != metadata["fingerprint"]:
+    if meta is None or (meta.fingerprint, meta.batch_size, meta.batches_per_file) != tuple(
+        metadata[key] for key in ("fingerprint", "batch_size", "num_batches")
+    ):
         known = {"field_roles": usual_roles(tensors)}
         metadata["checksums"] = "not checked, and no text: its queue's meta.pkl is not above it"
     else:
         known, file = meta.as_dict(), FileId(split, file_idx, meta.tag(controls))
         try:
-            FileFormat.of(meta).read(str(path), file, range(metadata["num_batches"]))
+            FileFormat.of(meta).read(str(path), file, range(meta.rows_per_file))
             metadata["checksums"] = "sound"
         except (DamagedFileError, OSError) as error:
             metadata["checksums"] = f"FAILED: {error}"

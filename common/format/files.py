@@ -54,7 +54,7 @@ class FileFormat:
         ordered = {field.name: tensors[field.name] for field in self.fields}
         batches = range(self.num_batches)
         checksums = [
-            _checksums(file, field, batches, _bytes_by_batch(tensor, self.num_batches))
+            _checksums(file, field, batches, _as_bytes(tensor, self.num_batches))
             for field, tensor in zip(self.fields, ordered.values(), strict=True)
         ]
         metadata = {
@@ -69,14 +69,15 @@ class FileFormat:
         }
         _save({"tensors": ordered, "metadata": metadata}, target)
 
-    def read(self, path: str, file: FileId, batches: range) -> list[torch.Tensor]:
-        """Return, for each field, the verified `batches` of a file as (batches, batch_size, ...).
+    def read(self, path: str, file: FileId, rows: range | NDArray[np.int64]) -> list[torch.Tensor]:
+        """Return each field's values in `rows`: consecutive or sorted numbers, counted within the file.
 
-        Raises `DamagedFileError` if the file does not hold them, and `OSError` if it cannot be opened.
+        The batches that hold them are read whole, and verified. Raises `DamagedFileError` if the file does
+        not hold them, and `OSError` if it cannot be opened.
         """
         with open(path, "rb", buffering=0) as source:
             try:
-                return list(self._read(source, file, batches))
+                return list(self._read(source, file, rows))
             except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
                 raise DamagedFileError(str(error)) from error
             except (OSError, OverflowError) as error:
@@ -84,24 +85,34 @@ class FileFormat:
                     raise
                 raise DamagedFileError(f"it cannot be read through: {error}") from error
 
-    def _read(self, source: IO[bytes], file: FileId, batches: range) -> Iterator[torch.Tensor]:
-        descriptor = source.fileno()
+    def _read(
+        self, source: IO[bytes], file: FileId, rows: range | NDArray[np.int64]
+    ) -> Iterator[torch.Tensor]:
+        descriptor, size = source.fileno(), self.batch_size
+        batches: Sequence[int]
+        if isinstance(rows, range):
+            batches = range(rows.start // size, -(-rows.stop // size))
+            kept: Any = slice(rows.start % size, rows.start % size + len(rows))
+        else:
+            numbers, places = np.unique(rows // size, return_inverse=True)
+            batches, kept = numbers.tolist(), places * size + rows % size
         *records, (table_offset, _) = _records(source, len(self.fields) + 1)
         table = np.empty((len(self.fields), self.num_batches), np.uint64)
         _fill(descriptor, table, table_offset)
-        for field, (offset, size), expected in zip(self.fields, records, table, strict=True):
-            shape = (len(batches), self.batch_size, *field.shape)
-            tensor = torch.empty(shape, dtype=self._stored_dtype(field, size), device="cpu")
-            rows = _bytes_by_batch(tensor, len(batches))
-            if batches.step == 1:
-                _fill(descriptor, rows, offset + batches.start * rows.shape[1])
+        for field, (offset, length), expected in zip(self.fields, records, table.tolist(), strict=True):
+            shape = (len(batches) * size, *field.shape)
+            tensor = torch.empty(shape, dtype=self._stored_dtype(field, length), device="cpu")
+            parts = _as_bytes(tensor, len(batches))
+            if isinstance(batches, range):
+                _fill(descriptor, parts, offset + batches.start * parts.shape[1])
             else:
-                for batch, row in zip(batches, rows, strict=True):
-                    _fill(descriptor, row, offset + batch * len(row))
-            wanted = expected[batches.start : batches.stop : batches.step].tolist()
-            if _checksums(file, field, batches, rows) != wanted:
+                for batch, part in zip(batches, parts, strict=True):
+                    _fill(descriptor, part, offset + batch * len(part))
+            if _checksums(file, field, batches, parts) != [expected[batch] for batch in batches]:
                 raise DamagedFileError(f"field {field.name!r} fails its checksum")
-            yield tensor
+            yield (
+                tensor if len(rows) == len(tensor) else _like(tensor, _as_bytes(tensor, len(tensor))[kept])
+            )
 
     def _stored_dtype(self, field: Field, size: int) -> torch.dtype:
         width, rest = divmod(size, self.num_batches * self.batch_size * math.prod(field.shape))
@@ -112,11 +123,23 @@ class FileFormat:
         raise DamagedFileError(f"field {field.name!r} has the wrong size, {size} bytes")
 
 
-def _bytes_by_batch(tensor: torch.Tensor, batches: int) -> NDArray[np.uint8]:
-    return tensor.view(-1).view(torch.uint8).numpy().reshape(batches, -1)
+def join_rows(pieces: Sequence[torch.Tensor], field: Field) -> torch.Tensor:
+    """Join rows from several files, which may store them in different types."""
+    if any(piece.dtype != pieces[0].dtype for piece in pieces):
+        pieces = [piece.to(field.dtype) for piece in pieces]
+    return _like(pieces[0], np.concatenate([_as_bytes(piece, len(piece)) for piece in pieces]))
 
 
-def _checksums(file: FileId, field: Field, batches: range, rows: NDArray[np.uint8]) -> list[int]:
+def _as_bytes(tensor: torch.Tensor, parts: int) -> NDArray[np.uint8]:
+    """NumPy can then move any type, and unlike torch it never wakes a pool of threads to do so."""
+    return tensor.view(-1).view(torch.uint8).numpy().reshape(parts, -1)
+
+
+def _like(tensor: torch.Tensor, rows: NDArray[np.uint8]) -> torch.Tensor:
+    return torch.from_numpy(rows.reshape(-1)).view(tensor.dtype).view(len(rows), *tensor.shape[1:])
+
+
+def _checksums(file: FileId, field: Field, batches: Sequence[int], rows: NDArray[np.uint8]) -> list[int]:
     subject = f"{file} {field.name} {field.dtype} {field.shape}"
     seed = xxhash.xxh3_64_intdigest(subject.encode())
     data, size = rows.data.cast("B"), rows.shape[1]

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 from ..protocol.directory import QueueDir
 from . import records
 from .migrations import META_VERSION, migrate_meta
-from .stream import changed_batches, differences, digest
+from .stream import SIZES, changed_batches, differences, digest
 
 T = TypeVar("T")
 
@@ -48,6 +48,9 @@ class Meta:
     """The settings that decide its rows, with data given by its hash."""
     fingerprint: str
     """A hash of `stream`."""
+    size_independent: bool
+    """Whether the rows are the same for any of the two `SIZES`, which `stream` then lacks."""
+    split_names: list[str]
     batch_size: int
     """Of the batches that a file is checked in. A consumer may cut others."""
     block_size: int
@@ -88,18 +91,34 @@ class Meta:
         ours = {key.name: getattr(self, key.name) for key in fields(self)[:-1]}
         return ({} if brief else self.own) | ours | {"format_version": META_VERSION}
 
+    @property
+    def rows_per_file(self) -> int:
+        return self.batch_size * self.batches_per_file
+
+    @property
+    def filing(self) -> dict[str, Any]:
+        """The settings that decide what is in each file."""
+        return self.stream | {key: getattr(self, key) for key in SIZES if self.size_independent}
+
+    def epoch_sizes(self, split: str) -> list[int]:
+        """Return the rows in each epoch of a cycle that repeats, or nothing if the split has no epochs."""
+        for key in ("epoch_cycle", "rows_per_epoch"):
+            if isinstance(table := self.own.get(key), dict) and (sizes := table.get(split)):
+                return sizes if isinstance(sizes, list) else [sizes]
+        return []
+
     def tag(self, controls: Mapping[str, Any]) -> str:
         """Return the part of a file's name that ties it to this stream and to controls."""
-        return digest([self.fingerprint, controls])[:12]
+        return digest([digest(self.filing), controls])[:12]
 
     def same_build(self, other: "Meta") -> bool:
         """Say whether both describe the same files, made by the same code."""
-        ours, theirs = ((m.fingerprint, m.contract, m.code, m.first_files) for m in (self, other))
+        ours, theirs = ((m.tag({}), m.contract, m.code, m.first_files) for m in (self, other))
         return ours == theirs
 
     def mismatch(self, other: "Meta", here: str, there: str) -> str | None:
         """Return why a reader of this stream cannot take the files of `other`, if it cannot."""
-        if found := differences(self.stream, other.stream, here, there):
+        if found := differences(self.filing, other.filing, here, there):
             return found
         if self.contract != other.contract:
             return "the batch schema or the vocabulary has changed"

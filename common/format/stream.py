@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+SIZES = ("batch_size", "batches_per_file")
+"""The settings that say how rows are filed. They count in a stream only if its rows depend on them."""
+
 
 class Sampled(Protocol):
     """A meta or a saved state."""
@@ -29,6 +32,8 @@ class Stream:
     """The provider, the seed and the content settings, with data given by its hash."""
     code: str | None = None
     """A hash of the provider's source, if known. It is no part of the fingerprint."""
+    batch_size: int | None = None
+    """The config's, which a consumer of this stream takes by default."""
 
     @property
     def fingerprint(self) -> str:
@@ -47,6 +52,15 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], here: str, t
         for key in {**ours, **theirs}
         if key not in ours or key not in theirs or digest(ours[key]) != digest(theirs[key])
     )
+
+
+def size_advice(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    """Return a sentence on how to get another batch size, if two streams differ in their sizes."""
+    return (
+        " This provider's rows depend on the config's sizes. For another batch size, leave those as they "
+        "were, and use DatasetConsumer(batch_size=...), or --set train.batch_size=... for the reference "
+        "trainer."
+    ) * any(ours.get(key) != theirs.get(key) for key in SIZES if key in ours and key in theirs)
 
 
 def changed_batches(ours: Sampled, theirs: Sampled, here: str, there: str) -> str | None:

@@ -8,19 +8,47 @@ from typing import NamedTuple
 from .directory import CURSORS, OWNER, SPLIT, TAG, FileId, QueueDir
 
 ENDLESS = 2**62
-_NAME = re.compile(rf"{OWNER}\.([0-9]+)\.{SPLIT}\.([0-9]+)\.([1-9][0-9]*)\.([0-9]+)\.{TAG}")
+_NAME = re.compile(rf"{OWNER}\.([0-9]+)\.{SPLIT}\.([0-9]+(?:\.[0-9]+){{4}})\.{TAG}")
+_OLD_NAME = re.compile(rf"{OWNER}\.[0-9]+\.{SPLIT}(\.[0-9]+){{3}}\.{TAG}")
 _WAIT = re.compile(rf"{OWNER}\.waits\.[0-9]+(?:\.{SPLIT}\.([0-9]+)\.{TAG})?")
 
 
+class Share(NamedTuple):
+    """The rows that one reader has yet to take: `size` of every `stride`, from `start` up to `stop`."""
+
+    start: int
+    stride: int = 1
+    stop: int = ENDLESS
+    size: int = 1
+    offset: int = 0
+    """How far into its batch `start` is. A batch may lie in several files."""
+
+    def after(self, row: int) -> "Share":
+        """Return what is left from `row` on."""
+        offset = (row - self.start + self.offset) % self.stride
+        if offset >= self.size:
+            row, offset = row + self.stride - offset, 0
+        return Share(row, self.stride, self.stop, self.size, offset)
+
+    def files(self, rows_per_file: int, count: int) -> Sequence[int]:
+        """Return the indexes of the next `count` files that hold any of these rows."""
+        if self.stride - self.size < rows_per_file and self.start < self.stop:  # No gap holds a whole file.
+            return range(self.start // rows_per_file, (self.stop - 1) // rows_per_file + 1)[:count]
+        indexes: list[int] = []
+        share = self
+        while share.start < share.stop and len(indexes) < count:
+            indexes.append(share.start // rows_per_file)
+            share = share.after((indexes[-1] + 1) * rows_per_file)
+        return tuple(indexes)
+
+
 class Cursor(NamedTuple):
-    """Its owner will read `range(next_batch, stop, stride)`. The entry's content is its controls."""
+    """Its owner will read `share` of a split. The entry's content is its controls."""
 
     owner: str
     serial: int
     split: str
-    next_batch: int
-    stride: int
-    stop: int
+    share: Share
     tag: str
 
     @property
@@ -29,7 +57,7 @@ class Cursor(NamedTuple):
 
     @property
     def state(self) -> str:
-        return f"{self.split}.{self.next_batch}.{self.stride}.{self.stop}.{self.tag}"
+        return ".".join([self.split, *map(str, self.share), self.tag])
 
     @property
     def name(self) -> str:
@@ -55,6 +83,11 @@ def cursors_in(names: Iterable[str]) -> list[Cursor]:
     return [cursor for cursor in map(_parse, names) if cursor]
 
 
+def old_cursors_in(names: Iterable[str]) -> list[str]:
+    """Return the names of the cursors that format 1 left. They counted batches, and are only swept away."""
+    return list(filter(_OLD_NAME.fullmatch, names))
+
+
 def waits_in(names: Iterable[str]) -> list[Wait]:
     matches = (match for name in names if ".waits." in name and (match := _WAIT.fullmatch(name)))
     return [Wait(m[0], m[1], FileId(m[2], int(m[3]), m[4]) if m[2] else None) for m in matches]
@@ -65,18 +98,6 @@ def _parse(name: str) -> Cursor | None:
     match = _NAME.fullmatch(name)
     if match is None:
         return None
-    owner, serial, split, next_batch, stride, stop, tag = match.groups()
-    return Cursor(owner, int(serial), split, int(next_batch), int(stride), int(stop), tag)
-
-
-def batches_in_file(first: int, stride: int, stop: int, batches_per_file: int) -> range:
-    """Return the part of `range(first, stop, stride)` that lies in the same file as `first`."""
-    return range(first, min(stop, (first // batches_per_file + 1) * batches_per_file), stride)
-
-
-def window(cursor: Cursor, batches_per_file: int, count: int) -> Sequence[int]:
-    """Return the indexes of the next `count` files that a cursor will read, nearest first."""
-    batches = range(cursor.next_batch, cursor.stop, cursor.stride)
-    if cursor.stride > batches_per_file or not batches:  # It takes one batch of a file, and skips some.
-        return tuple(batch // batches_per_file for batch in batches[:count])
-    return range(batches[0] // batches_per_file, batches[-1] // batches_per_file + 1)[:count]
+    owner, serial, split, numbers, tag = match.groups()
+    share = Share(*map(int, numbers.split(".")))
+    return Cursor(owner, int(serial), split, share, tag) if 0 < share.size <= share.stride else None

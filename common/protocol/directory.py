@@ -11,6 +11,7 @@ import re
 import secrets
 import stat
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePath
 from typing import BinaryIO, NamedTuple
@@ -19,14 +20,15 @@ from ..errors import ConfigError, QueueError
 from ..filesystem import replacing
 
 SPLITS = ("train", "val")
+"""Those of most streams. Every queue has their folders."""
 DRAFTS, CURSORS, FAILURES = ".drafts", ".cursors", ".failures"
 MEMBERS, TRAINERS = ".members", ".trainers"
 """Producers and trainers are listed apart, so that no rank has to list all the others."""
-FOLDERS = (*SPLITS, DRAFTS, CURSORS, MEMBERS, TRAINERS, FAILURES)
+PRIVATE_FOLDERS = (DRAFTS, CURSORS, MEMBERS, TRAINERS, FAILURES)
 
 # Pieces of the patterns that recognise our own names. Nothing else is ever deleted.
 OWNER = r"([0-9a-f]{20})"
-SPLIT = f"({'|'.join(SPLITS)})"
+SPLIT = r"([a-z][a-z0-9_-]{0,31})"
 TAG = r"([0-9a-f]{12})"
 _FILE = re.compile(rf"([0-9]{{10}}|[1-9][0-9]{{10,}})-{TAG}\.pt")
 _DRAFT = re.compile(rf"{OWNER}\.(?:{SPLIT}\.([0-9]+)\.{TAG}|[0-9a-f]{{8}})\.draft")
@@ -36,9 +38,13 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 REFUSED = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EXDEV, errno.EISDIR)
 
 
-def check_split(split: str) -> str:
-    if split not in SPLITS:
-        raise ConfigError(f"unknown split {split!r}. The splits are {' and '.join(SPLITS)}.")
+def check_split(split: str, known: Sequence[str] | None = None) -> str:
+    """Return `split` if it is one of `known` or, while those are unknown, if it could be."""
+    if known is not None and split not in known:
+        why = " There is no val if val_fraction is 0." * (split == "val")
+        raise ConfigError(f"unknown split {split!r}. The stream has {', '.join(known)}.{why}")
+    if not isinstance(split, str) or not re.fullmatch(SPLIT, split):
+        raise ConfigError(f"{split!r} cannot name a split. Use a small letter, then up to 31 of a-z0-9_-.")
     return split
 
 
@@ -70,6 +76,8 @@ class QueueDir:
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = os.path.abspath(os.path.expanduser(root))
+        self.splits: Sequence[str] = SPLITS
+        """A producer sets its own here, so that their folders are made."""
         self._access: tuple[int, int] | None = None
 
     def __str__(self) -> str:
@@ -94,7 +102,7 @@ class QueueDir:
             self._share(self.root, 0o2777)
         root = os.stat(self.root)
         self._access = (stat.S_IMODE(root.st_mode), root.st_gid)
-        for folder in set(FOLDERS).difference(self.names()):
+        for folder in {*SPLITS, *self.splits, *PRIVATE_FOLDERS}.difference(self.names()):
             with suppress(FileExistsError):
                 os.mkdir(self.path(folder))
                 # Without the sticky bit, since each user deletes what another has made.

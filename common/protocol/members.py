@@ -245,7 +245,7 @@ class Roster:
                         with suppress(OSError):  # Renamed since the listing; the next look will do.
                             self._probe(peer)
                             peer.probed_at = now
-                    quota -= peer.alive is not False and not peer.late
+                    quota -= peer.alive is not False and not (peer.late or peer.damaged)
                 peers |= {peer.id: peer for peer in listed}
             self._peers = peers
             return peers

@@ -69,6 +69,7 @@ class ByteWords(CorpusProvider):
     """A row is `block_size` words, and each row is planned alone, so that rows can be regrouped freely."""
 
     type_name = "byte_words"
+    size_independent = True
 
     class Config(CorpusProvider.Config):
         block_size: int = Field(256, ge=1, description="Words in a row.")

@@ -16,6 +16,7 @@ class CausalLM(CorpusProvider):
     """
 
     type_name = "causal_lm"
+    size_independent = True
 
     class Config(CorpusProvider.Config):
         drop_last: bool = Field(

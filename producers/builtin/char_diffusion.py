@@ -75,7 +75,9 @@ class CharDiffusion(CorpusProvider):
     def setup(self) -> None:
         config = self.config
         train = config.unmasking_stages or (Fixed(mask_probability=config.mask_probability),)
-        self.stages = {"train": train, "val": config.validation_stages or train}
+        self.stages = dict.fromkeys(["val", *self.split_names], config.validation_stages or train) | {
+            "train": train
+        }
         self._has_stage = bool(config.unmasking_stages or config.validation_stages)
         self._has_t = any(stage.gives_t for stages in self.stages.values() for stage in stages)
         self._lines = {}

@@ -33,6 +33,7 @@ class ChatSFT(FileProvider):
     """`labels` equal `input_ids` in the assistant's turns and are -100 elsewhere. The model shifts them."""
 
     type_name = "chat_sft"
+    size_independent = True
 
     class Config(ChatSettings):
         pass

@@ -47,6 +47,7 @@ class FillInTheMiddle(CorpusProvider):
     """Query `q` may see key `k` when `k < length and (not causal or k <= q)`."""
 
     type_name = "fim"
+    size_independent = True
 
     class Config(CorpusProvider.Config):
         block_size: int = Field(1024, ge=2, le=32_768, description="Tokens in a window.")
@@ -65,6 +66,11 @@ class FillInTheMiddle(CorpusProvider):
             return self
 
     config: Config
+
+    @classmethod
+    def is_size_independent(cls, config: Any) -> bool:
+        """`multi_gap` draws its gaps from the file's generator."""
+        return super().is_size_independent(config) and config.variant != "multi_gap"
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -100,6 +106,7 @@ class FillInTheMiddle(CorpusProvider):
                 "G": [self._first_g, config.block_size + 1],
             },
             "rows_per_epoch": {split: self.rows_in_epoch(split, 0) for split in self._epochs},
+            "epoch_cycle": {split: epochs.sizes.tolist() for split, epochs in self._epochs.items()},
             "batch_schema": schema(x=row, y=row, causal=("bool",), length=("int64",)),
         }
 

@@ -69,7 +69,7 @@ def deal(shares: Sequence[int], start: int, rows: int) -> tuple[list[int], NDArr
 
 
 class Mixture(DataProviderBase):
-    """Each source goes through its own stream in order, so its epochs stay exact. `val` mixes evenly."""
+    """Each source goes through its own stream in order, in exact epochs. Other splits mix evenly."""
 
     type_name = "mixture"
 
@@ -139,6 +139,10 @@ class Mixture(DataProviderBase):
         self._give_each_its_own_order()
         self.reproducible = all(part.reproducible for part in self._parts)
 
+    @property
+    def split_names(self) -> Sequence[str]:
+        return list(dict.fromkeys(name for part in self._parts for name in part.split_names))
+
     def _replace(self, number: int, config: DataProviderBase.Config) -> None:
         old = self._parts[number]
         self._parts[number] = type(old)(config)
@@ -191,6 +195,8 @@ class Mixture(DataProviderBase):
             raise ConfigError("a source cannot have a field called `source`, so mixtures cannot be nested")
         metas = [part.own_meta for part in self._parts]
         shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
+        for key in ("rows_per_epoch", "epoch_cycle"):  # Each source has epochs, but the mixture has none.
+            shared.pop(key, None)
         if counts := [meta["left_out_of_train"] for meta in metas if "left_out_of_train" in meta]:
             shared["left_out_of_train"] = {key: sum(own[key] for own in counts) for key in counts[0]}
         return shared | {
@@ -223,7 +229,8 @@ class Mixture(DataProviderBase):
     ) -> tuple[list[int], NDArray[np.int64]]:
         """Return how many rows each source gave before this file, and the source of each of its rows."""
         count, start = len(self._parts), request.first_row
-        phases = self.config.phases(steered) if request.split == "train" else [(0, [1] * count)]
+        even = [int(request.split in part.split_names) for part in self._parts]
+        phases = self.config.phases(steered) if request.split == "train" else [(0, even)]
         firsts, pieces, stop = [0] * count, [], start + request.rows
         for (begin, shares), (end, _) in pairwise([*phases, (stop, [])]):
             past = max(min(start, end) - begin, 0)

@@ -5,7 +5,7 @@ import time
 from ...common.errors import StreamMismatchError
 from ...common.filesystem import remove
 from ...common.format.meta import Meta, read_meta, write_meta
-from ...common.protocol.cursors import list_cursors
+from ...common.protocol.cursors import list_cursors, old_cursors_in
 from ...common.protocol.directory import CURSORS, SPLITS, Backoff, QueueDir
 from ...common.protocol.failures import clear_notes
 from ...common.protocol.members import Member, Peer, Roster, State, present
@@ -23,13 +23,15 @@ def join(queue: QueueDir, member: Member, roster: Roster, meta: Meta) -> None:
     # Without meta.pkl, only a live producer can vouch for the code that built the files.
     current = old.same_build(meta) if old else any(p.serving and p.alive for p in peers.values())
     if not current:
-        for split in SPLITS:
+        for split in {*SPLITS, *meta.split_names, *(old.split_names if old else ())}:
             for file in queue.files(split):
                 remove(queue.path(file))
-    if old is not None and old.fingerprint != meta.fingerprint:
+    if old is not None and old.filing != meta.filing:
         for cursor in list_cursors(queue):
             if not present(peers, cursor.owner):
                 remove(queue.path(CURSORS, cursor.name))
+    for name in old_cursors_in(queue.names(CURSORS)):
+        remove(queue.path(CURSORS, name))
     write_meta(queue, meta, member.id)
     clear_notes(queue)
     member.announce(State.SERVING)

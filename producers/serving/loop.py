@@ -15,7 +15,7 @@ from ...common.errors import ConfigError, ProviderError, StreamMismatchError
 from ...common.filesystem import remove
 from ...common.format.files import reuse_large_buffers
 from ...common.format.meta import META, Meta, read_meta, write_meta
-from ...common.protocol.directory import FAILURES, FULL, REFUSED, SPLITS, QueueDir
+from ...common.protocol.directory import FAILURES, FULL, REFUSED, QueueDir
 from ...common.protocol.failures import DISK, leave_note, list_notes
 from ...common.protocol.members import Member, Roster, State
 from ..base import DataProviderBase
@@ -70,6 +70,7 @@ def produce(
         preflight = run_preflight(load_provider(source) if isinstance(source, Config) else source)
         preflight.meta.name = source.name if isinstance(source, Config) else preflight.meta.provider
         preflight.meta.train = to_jsonable_python(source.train) if isinstance(source, Config) else {}
+        directory.splits = preflight.meta.split_names
         if supervisor:
             supervisor.approve(preflight.meta)
 
@@ -203,7 +204,9 @@ class _Loop:
             self._queue.prepare()
             if self._joined:
                 self._member.announce(State.FULL if full else State.SERVING)
-            elif full and (files := [file for split in SPLITS for file in self._queue.files(split)]):
+            elif full and (
+                files := [file for split in self._queue.splits for file in self._queue.files(split)]
+            ):
                 remove(self._queue.path(max(files)))  # An earlier producer's backlog may be in the way.
         except OSError as again:
             # Once is a queue that was being deleted. Twice is a root that cannot be made.

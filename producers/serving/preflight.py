@@ -24,7 +24,7 @@ from ...common.format.files import FileFormat
 from ...common.format.meta import Meta
 from ...common.format.schema import INTEGERS, Field
 from ...common.format.stream import digest
-from ...common.protocol.directory import SPLITS, FileId
+from ...common.protocol.directory import FileId, check_split
 from ..base import DataProviderBase
 from ..columns import as_values
 from ..fingerprint import classes_of
@@ -34,6 +34,8 @@ from ..registry import start, wrap_provider_errors
 Tensors = dict[str, torch.Tensor]
 
 BACKLOG_BYTES = 2**31
+SAMPLED_ROWS = 256
+"""Saved states hold a hash of this many rows, if the size of the first file may change."""
 LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 """Their versions are recorded, to name a likely cause if the batches ever change."""
 
@@ -51,17 +53,20 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
     config = provider.config
     with wrap_provider_errors(type(provider), "on its first files"):
         own = _checked_meta(provider)
+        _check_splits(provider.split_names, own)
         started = time.monotonic()
         # Cloned, since a provider may build every file in the same buffers.
         firsts = {
             split: {name: tensor.clone() for name, tensor in provider.build_file(split, 0).items()}
-            for split in SPLITS
+            for split in provider.split_names
         }
-        build_s = (time.monotonic() - started) / len(SPLITS)
+        build_s = (time.monotonic() - started) / len(firsts)
         check_purity(provider, firsts)
+        size_independent = provider.is_size_independent(config)
+        samples = {s: _first_rows(provider, s, t) if size_independent else t for s, t in firsts.items()}
         stream = provider.loaded_stream()  # Last, since a provider may read its data only when it builds.
         former = dict(provider.format_1_settings(config))
-    hashes = {split: _hashes(tensors, provider.fields) for split, tensors in firsts.items()}
+    hashes = {split: _hashes(tensors, provider.fields) for split, tensors in samples.items()}
     made_with = {"code": stream.code, "tokenizer": own.get("tokenizer_hash"), **versions(*LIBRARIES)}
     schema = [field.describe() for field in provider.fields]
     vocabulary = {
@@ -75,6 +80,8 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
         provider=stream.settings["provider"],
         stream=stream.settings,
         fingerprint=stream.fingerprint,
+        size_independent=size_independent,
+        split_names=list(provider.split_names),
         batch_size=config.batch_size,
         block_size=own.get("block_size", config.block_size),
         batches_per_file=config.batches_per_file,
@@ -110,6 +117,30 @@ def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:
     return meta
 
 
+def _check_splits(names: Sequence[str], own: Mapping[str, Any]) -> None:
+    if list(map(check_split, names))[:1] != ["train"]:
+        raise ProviderError(f'split_names must begin with "train", and it is {names!r}')
+    sizes = own.get("rows_per_epoch")
+    if isinstance(sizes, dict) and not all(type(rows) is int and rows > 0 for rows in sizes.values()):
+        raise ProviderError(f"rows_per_epoch must give a positive int for each split, not {sizes!r}")
+
+
+def _first_rows(provider: DataProviderBase, split: str, first_file: Tensors) -> Tensors:
+    """Return a fixed number of rows, asked for as no file would be, which must match the first file."""
+    request = replace(provider._request(split, 1, {}), rows=SAMPLED_ROWS, first_row=0)
+    sample, count = provider.build_rows(request), min(SAMPLED_ROWS, provider.config.rows_per_file)
+    one, other = (
+        _hashes({name: t[:count] for name, t in own.items()}, provider.fields)
+        for own in (sample, first_file)
+    )
+    if provider.reproducible and one != other:
+        raise ProviderError(
+            f"{type(provider).__name__} sets size_independent, but its rows change with the file that they "
+            "are in. Each must follow from its number alone, and not from request.rng or request.file_idx."
+        )
+    return {name: tensor.clone() for name, tensor in sample.items()}
+
+
 def _hashes(tensors: Mapping[str, torch.Tensor], fields: Sequence[Field]) -> dict[str, str]:
     """Hash the values that a trainer receives. Saved states hold this, so it must not depend on storage."""
     hashes = {}
@@ -127,7 +158,7 @@ def _check_round_trip(layout: FileFormat, tensors: Tensors) -> None:
     file, layout = FileId("train", 0, ""), replace(layout, batch_size=1, num_batches=1)
     with tempfile.NamedTemporaryFile() as draft:
         layout.write(draft.file, file, {name: tensor[:1].clone() for name, tensor in tensors.items()}, {})
-        layout.read(draft.name, file, range(layout.num_batches))
+        layout.read(draft.name, file, range(1))
 
 
 Arrays = dict[str, NDArray[Any]]
@@ -197,7 +228,7 @@ def _check_stateless(provider: DataProviderBase, first: Arrays) -> None:
     stateful |= counters != [value for value in _shared_values(provider) if type(value) is int]
     if not stateful:
         twin = start(type(provider), provider.config)
-        twin_first, _, twin_again = (_arrays(twin.build_file(s, 0)) for s in ("train", "val", "train"))
+        twin_first, *_, twin_again = (_arrays(twin.build_file(s, 0)) for s in (*twin.split_names, "train"))
         one, other = _changes(first, twin_first), _changes(again, twin_again)
         # Chance replays at most a quarter of the changes, unless a field is one draw among few.
         replays = {name: (~one[name] & ~other[name])[found].mean() > 0.5 for name, found in changed.items()}

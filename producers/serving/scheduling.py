@@ -20,8 +20,8 @@ from watchdog.observers.api import BaseObserver
 from ...common.filesystem import remove
 from ...common.format import records
 from ...common.format.meta import Meta
-from ...common.protocol.cursors import ENDLESS, Cursor, Wait, cursors_in, waits_in, window
-from ...common.protocol.directory import CURSORS, DRAFTS, SPLITS, Backoff, Draft, FileId, QueueDir
+from ...common.protocol.cursors import ENDLESS, Cursor, Share, Wait, cursors_in, waits_in
+from ...common.protocol.directory import CURSORS, DRAFTS, Backoff, Draft, FileId, QueueDir
 from ...common.protocol.members import LEASE_S, Peer, Roster, largest, present
 
 # A file's urgency is its distance, in files, from the nearest cursor, or else one of these.
@@ -57,10 +57,10 @@ class Scheduler:
         self.plain_tag = meta.tag({})
         self.controls: dict[str, Mapping[str, Any]] = {self.plain_tag: {}}
         """By tag, for every cursor that was last seen."""
-        self._parked = {split: Cursor("", 0, split, 0, 1, ENDLESS, self.plain_tag) for split in SPLITS}
+        self._parked = {split: Cursor("", 0, split, Share(0), self.plain_tag) for split in meta.split_names}
         self._first_seen: dict[str, float] = {}
         self._surveyed: set[str] = set()  # The names beside the cursors, at the last survey.
-        self._slack = 0  # How many batches a cursor may move before the next.
+        self._slack = 0  # How many rows a cursor may move before the next.
 
     def has_moved(self) -> bool:
         """Say, from one listing, whether the trainers may want something else than at the last survey."""
@@ -68,8 +68,8 @@ class Scheduler:
         new, gone = names - self._surveyed, self._surveyed - names
         if not self._slack or len(new) != len(gone):
             return bool(new or gone)
-        before = {cursor._replace(next_batch=0): cursor.next_batch for cursor in cursors_in(gone)}
-        moves = [c.next_batch - before.get(c._replace(next_batch=0), ENDLESS) for c in cursors_in(new)]
+        before = {cursor.key: cursor.share.start for cursor in cursors_in(gone)}
+        moves = [cursor.share.start - before.get(cursor.key, ENDLESS) for cursor in cursors_in(new)]
         return len(moves) < len(new) or not all(0 <= move < self._slack for move in moves)
 
     def survey(self) -> Survey:
@@ -80,7 +80,7 @@ class Scheduler:
         """
         queue, meta, started = self._queue, self._meta, time.monotonic()
         drafts = queue.drafts()
-        files = {file for split in SPLITS for file in queue.files(split)}
+        files = {file for split in meta.split_names for file in queue.files(split)}
         self._surveyed = set(queue.names(CURSORS))
         peers = self._roster.look()
         now, seen = time.monotonic(), self._first_seen
@@ -103,8 +103,8 @@ class Scheduler:
             if peer.alive is False or peer.damaged:  # A live owner puts its entry back.
                 remove(queue.path(peer.folder, peer.name))
         missing, ready = ([file for file in urgency if (file in files) == there] for there in (False, True))
-        depth = min(count, len(ready) // len(SPLITS))
-        self._slack = depth // 16 * meta.batches_per_file if depth >= FAR else 0
+        depth = min(count, len(ready) // len(meta.split_names))
+        self._slack = depth // 16 * meta.rows_per_file if depth >= FAR else 0
         return Survey(urgency, missing, ready, drafts, claims, peers, count, time.monotonic() - started)
 
     def age_s(self, name: str) -> float:
@@ -144,11 +144,11 @@ class Scheduler:
         """Return every wanted file's distance from the nearest cursor."""
         urgency: dict[FileId, float] = {}
         live = {cursor.owner for cursor in cursors if present(peers, cursor.owner)}
-        for split in SPLITS:
+        for split in self._meta.split_names:
             own = [cursor for cursor in cursors if cursor.split == split]
             wanting = [cursor for cursor in own if cursor.owner in live]
             dead = [cursor for cursor in own if cursor.owner not in live]
-            if endless := [cursor for cursor in wanting or dead if cursor.stop == ENDLESS]:
+            if endless := [cursor for cursor in wanting or dead if cursor.share.stop == ENDLESS]:
                 self._parked[split] = min(endless, key=self._staleness)
             parked = self._parked[split]
             for cursor in dead:
@@ -156,7 +156,7 @@ class Scheduler:
                     remove(self._queue.path(CURSORS, cursor.name))
             # Controls end with their sender: what they name may be gone, and nobody could take them back.
             readers = wanting or [parked._replace(tag=self.plain_tag)]
-            for tag, indexes in {(c.tag, window(c, self._meta.batches_per_file, count)) for c in readers}:
+            for tag, indexes in {(c.tag, c.share.files(self._meta.rows_per_file, count)) for c in readers}:
                 for place, index in enumerate(indexes):
                     # Past its first file, a window that nobody is reading waits for the others.
                     distance = place if wanting else place + count if place else FIRST_UNREAD
@@ -165,7 +165,7 @@ class Scheduler:
         return urgency
 
     def _staleness(self, cursor: Cursor) -> tuple[float, int]:
-        return -self._first_seen[cursor.name], cursor.next_batch
+        return -self._first_seen[cursor.name], cursor.share.start
 
     def _sweep_drafts(self, drafts: list[Draft], peers: Mapping[str, Peer]) -> dict[FileId, list[str]]:
         claims: dict[FileId, list[str]] = {}

@@ -1,7 +1,7 @@
 """A corpus, prepared on first use and then mapped by every worker, and the providers that read one."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -137,13 +137,18 @@ class FileProvider(DataProviderBase):
         settings = super().content_settings(config)
         for split, files in split_files(config.split_sources, config.file_format)[0].items():
             kinds = [kind_of(file, config.file_format) for file in files]
-            key = {"train": "corpus", "val": "val_corpus"}[split]
+            key = {"train": "corpus", "val": "val_corpus"}.get(split, f"splits.{split}")
             settings[key] = f"content {digest([kinds, corpus_hashes(files)])}"
         return settings | {"tokenizer": config.tokenizer_content()}
 
     @classmethod
     def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
         return format_1_contents(config)
+
+    @property
+    def split_names(self) -> Sequence[str]:
+        has_val = self.config.val_corpus or self.config.val_fraction
+        return ["train", *["val"] * bool(has_val), *self.config.splits]
 
     def text_of(self, split: str, at_least: int = 1) -> Text:
         """Return a split, for the steps. Raises `CorpusError` if it has fewer than `at_least` tokens."""

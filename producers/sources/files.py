@@ -128,7 +128,8 @@ def split_files(
     if held_out := {file.resolve() for split in files.keys() - {"train"} for file in files[split]}:
         files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
         if not files["train"]:
-            raise CorpusError("val_corpus names every file of corpus, so none is left to train on")
+            setting = "val_corpus" if files.get("val") else "splits"
+            raise CorpusError(f"{setting} names every file of corpus, so none is left to train on")
     return files, [path for _, left_out in listings.values() for path in left_out]
 
 

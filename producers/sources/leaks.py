@@ -84,11 +84,11 @@ def find_leaks(corpora: Sequence[Documents], names: Sequence[str] = ("the corpus
         for number, (corpus, spans) in enumerate(zip(corpora, _search(corpora), strict=True)):
             lost = {split: np.diff(covered_before(spans, corpus.spans[split])) for split in SPLITS}
             for split in SPLITS:
-                if lost[split].sum() == np.diff(corpus.spans[split]).sum():
+                if 0 < lost[split].sum() == np.diff(corpus.spans[split]).sum():
                     other = "validation" if split == "train" else "training"
                     raise CorpusError(
                         f"all the {split} text of {names[number]} is also {other} text, so none is left. "
-                        "Name a val_corpus that holds other text, or leave val_corpus out."
+                        "Name other text in val_corpus or splits, or leave them out."
                     )
             out.append(str(number), spans, np.int64)
             counts.append({"documents": int((lost["train"] > 0).sum()), "tokens": int(lost["train"].sum())})
@@ -112,7 +112,7 @@ def _search(corpora: Sequence[Documents]) -> list[Spans]:
     hashes = [{split: _hashes(corpus, corpus.spans[split]) for split in SPLITS} for corpus in corpora]
 
     # A corpus of one document divides it between the splits. So does every other corpus that has it.
-    wholes = {n: _hashes(c, np.array([[0, len(c.tokens)]]))[0] for n, c in enumerate(corpora) if c.is_cut}
+    wholes = {n: _hashes(c, c.spans["val"][:1] * [0, 1])[0] for n, c in enumerate(corpora) if c.is_cut}
     for whole in set(wholes.values()):
         cut = min(corpora[n].spans["val"][0, 0] for n in wholes if wholes[n] == whole)
         for n, corpus in enumerate(corpora):

@@ -8,6 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ...common.config import folder_of, locate
 from ...common.format.files import MAX_FILE_BYTES
+from ...common.protocol.directory import SPLITS, check_split
 from ..base import DataProviderBase
 from ..fingerprint import NOT_CONTENT
 from .files import SomeSources, Sources
@@ -26,7 +27,10 @@ class FileSettings(DataProviderBase.Config):
     )
     val_corpus: Sources = Field((), description="A separate corpus for validation.")
     val_fraction: float = Field(
-        0.1, gt=0, lt=1, description="Share held out for validation, if there is no val_corpus."
+        0.1, ge=0, lt=1, description="Share held out for validation, without a val_corpus. 0 for no val."
+    )
+    splits: Annotated[dict[str, SomeSources], NOT_CONTENT] = Field(
+        {}, description='More splits, each with files of its own, as in `test = "test.jsonl"`.'
     )
     tokenizer: str = Field(
         "chars", description="`chars`, `bytes`, a Hugging Face name, or a tokenizer.json or its folder."
@@ -47,6 +51,13 @@ class FileSettings(DataProviderBase.Config):
             if path.exists() or path.suffix == ".json" or str(name).startswith((".", "~", "/")):
                 return str(path)
         return name
+
+    @field_validator("splits")
+    @classmethod
+    def _check_splits(cls, splits: dict[str, Any]) -> dict[str, Any]:
+        if set(map(check_split, splits)) & set(SPLITS):
+            raise ValueError("name the files of train and val with corpus and val_corpus")
+        return dict(sorted(splits.items()))
 
     @field_validator("encoding")
     @classmethod
@@ -81,7 +92,7 @@ class FileSettings(DataProviderBase.Config):
     @property
     def split_sources(self) -> dict[str, tuple[str, ...]]:
         """What names the files of each split that has its own."""
-        return {"train": self.corpus} | ({"val": self.val_corpus} if self.val_corpus else {})
+        return {"train": self.corpus} | ({"val": self.val_corpus} if self.val_corpus else {}) | self.splits
 
     @property
     def held_out_share(self) -> float:

@@ -1,6 +1,6 @@
 """A split's tokens, and what their ids mean."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +14,11 @@ from ...common.format.schema import narrowest
 class Vocabulary:
     size: int
     """Ids run from 0 to `size - 1`."""
-    ids: dict[str, int]
+    ids: dict[str, int] = field(default_factory=dict)
     """The special tokens that have a role: "mask", "pad", "eos"."""
-    special: list[int]
+    special: list[int] = field(default_factory=list)
     """Every id that is not ordinary text, sorted."""
-    codec: dict[str, Any]
+    codec: dict[str, Any] = field(default_factory=dict)
     """What `meta.pkl` needs to turn ids into text."""
 
     @property

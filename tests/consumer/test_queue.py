@@ -158,7 +158,7 @@ def test_timeout_says_that_no_producer_runs_and_loses_nothing(producer, consumer
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda data: data.get_batch("test"), "unknown split 'test'"),
+        (lambda data: data.get_batch("../test"), "cannot name a split"),
         (lambda data: data.seek("train", -1), "whole number"),
         (lambda data: data.seek("train", 1.5), "whole number"),
         (lambda data: data.eval_batches("val", -1), "count must be"),

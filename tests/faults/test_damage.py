@@ -5,6 +5,7 @@ import itertools
 import os
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -40,7 +41,7 @@ def test_no_flipped_bit_and_no_truncation_goes_unnoticed_and_changes_a_batch(tmp
             os.pwrite(opened.fileno(), variant, 0)
             opened.truncate(len(variant))
             try:
-                read = layout.read(opened.name, file, range(4))
+                read = layout.read(opened.name, file, range(8))
             except DamagedFileError:
                 refused += 1
             else:
@@ -192,3 +193,20 @@ def test_ctrl_c_in_the_middle_of_a_write_stays_a_ctrl_c(monkeypatch, at_call):
     monkeypatch.setattr("batchspool.common.format.files._Sink.write", write)
     with pytest.raises(KeyboardInterrupt):
         FileFormat.of(trial.meta).write(io.BytesIO(), FileId("train", 0, ""), trial.firsts["train"], {})
+
+
+def test_new_trainer_is_not_stuck_on_a_producers_entry_that_was_damaged_later(producer, consumer, queue):
+    producer(STREAM).serving()
+    take(consumer(), 9)  # The producer has read its own entry by now.
+
+    def damage():
+        with suppress(FileNotFoundError), next((queue / ".members").iterdir()).open("r+b") as entry:
+            return entry.write(b"x")
+
+    until(damage)
+    with ThreadPoolExecutor() as pool:
+        data = consumer()
+        try:
+            assert pool.submit(take, data, 1).result(30) == expected(STREAM, [0])
+        finally:
+            shutil.rmtree(queue / ".members", ignore_errors=True)  # That would end such a wait.

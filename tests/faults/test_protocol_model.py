@@ -1,4 +1,4 @@
-"""Any interleaving of producing, taking, seeking, restoring, damage and crashes gives the plain stream."""
+"""Any interleaving of taking, seeking, resizing, restoring, damage and crashes gives the plain stream."""
 
 import json
 import shutil
@@ -9,23 +9,24 @@ from pathlib import Path
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
-from support import Producer, config, plain
+from support import Producer, config, plain, rows_at
 
 from batchspool.consumer import DatasetConsumer
 from batchspool.producers import load_provider
 
 SOURCE = config()
+SIZES = st.sampled_from([1, 2, 3, 8, 11, 37])  # A file has 8 rows, and the backlog 24.
 
 
 class Queue(RuleBasedStateMachine):
-    """The model is a position and the controls. Batch `i` is whatever the provider builds alone."""
+    """The model is a row, a batch size and the controls. Row `i` is whatever the provider builds alone."""
 
     @initialize()
     def start(self):
         self.folder = Path(tempfile.mkdtemp())
         self.queue, self.provider = self.folder / "queue", load_provider(SOURCE)
         self.producers, self.ranks = [Producer(SOURCE, self.queue)], []
-        self.position, self.controls = 0, {}
+        self.position, self.size, self.controls = 0, 2, {}
         self.open_ranks(1)
         self.save()
 
@@ -33,7 +34,8 @@ class Queue(RuleBasedStateMachine):
         for rank in self.ranks:
             rank.close()
         self.ranks = [
-            DatasetConsumer(self.queue, rank=r, world_size=count, timeout_s=30) for r in range(count)
+            DatasetConsumer(self.queue, rank=r, world_size=count, batch_size=self.size, timeout_s=30)
+            for r in range(count)
         ]
 
     def teardown(self):
@@ -47,16 +49,22 @@ class Queue(RuleBasedStateMachine):
         self.producers = self.producers or [Producer(SOURCE, self.queue)]
         for _ in range(steps):
             for rank in self.ranks:
-                assert plain(rank.get_batch()) == plain(
-                    self.provider.batch("train", self.position, self.controls)
-                )
-                self.position += 1
+                wanted = rows_at(self.provider, self.position, self.size, controls=self.controls)
+                assert plain(rank.get_batch()) == wanted
+                self.position += self.size
 
     @rule(index=st.integers(0, 40) | st.integers(0, 10**12))
     def seek(self, index):
-        self.position = index
+        self.position = index * self.size
         for rank in self.ranks:
             rank.seek("train", index)
+
+    @rule(size=SIZES)
+    def resize(self, size):
+        self.size = size
+        for rank in self.ranks:
+            rank.set_batch_size(size)
+        self.take(1)
 
     @rule(controls=st.sampled_from([{}, {"offset": 1}, {"offset": 2}]))
     def steer(self, controls):
@@ -69,8 +77,9 @@ class Queue(RuleBasedStateMachine):
         self.take(1)
         self.saved = (json.dumps(self.ranks[-1].state_dict()), self.position, self.controls)
 
-    @rule(count=st.integers(1, 5))
-    def restore(self, count):
+    @rule(count=st.integers(1, 5), size=SIZES)
+    def restore(self, count, size):
+        self.size = size
         self.open_ranks(count)
         state, self.position, self.controls = self.saved
         for rank in self.ranks:

@@ -7,8 +7,10 @@ import shutil
 import misread
 import pytest
 import torch
-from support import TESTS, expected, metrics, take
+from support import TESTS, TINY_MODEL, expected, metrics, take
 
+from batchspool.cli.inspection.report import inspect_file
+from batchspool.common.format.migrations import migrate_state
 from batchspool.common.format.stream import digest
 from batchspool.consumer import Stream, StreamMismatchError
 from batchspool.producers import load_config, load_provider, stream_of
@@ -25,7 +27,10 @@ def pin_of(config):
     provider = load_provider(config)
     batches = [provider.batch(split, index) for split in ("train", "val") for index in (0, 7, 10**9)]
     values = [{name: tensor.tolist() for name, tensor in batch.items()} for batch in batches]
-    return {"fingerprint": stream_of(config).fingerprint, "batches": digest(values)}
+    sizes = provider.config.model_dump(
+        include={"batch_size", "batches_per_file"}
+    )  # Format 1 always had them.
+    return {"fingerprint": digest(stream_of(config).settings | sizes), "batches": digest(values)}
 
 
 @pytest.mark.parametrize("name", PINS)
@@ -56,7 +61,10 @@ def test_state_of_a_stream_that_format_1_misread_loads_at_its_position(producer,
     assert stream_of(source).settings != state["stream"]
     producer(source).serving()
     data = consumer()
-    for other in (state | {"format_version": 2}, state | {"stream": state["stream"] | {"seed": 1}}):
+    for other in (
+        migrate_state(state) | {"format_version": 2},
+        state | {"stream": state["stream"] | {"seed": 1}},
+    ):
         with pytest.raises(StreamMismatchError):
             data.load_state_dict(other)
     for key in {"corpus", "0.corpus"} & state["stream"].keys() if name != "circle" else ():
@@ -89,3 +97,46 @@ def test_checkpoint_resumes_and_samples(finished, tmp_path):
     assert "Sample:" in output
     assert [record["step"] for record in metrics(tmp_path / "run")] == [3]
     assert torch.load(tmp_path / "run/checkpoint.pt")["data"]["positions"]["train"] == 3
+
+
+@pytest.mark.parametrize("sizes", [[], ["batch_size=3", "batches_per_file=7"]])
+def test_causal_state_of_format_1_resumes_at_its_row_under_any_sizes(producer, consumer, sizes):
+    producer(load_config(STORED / "causal.toml", sizes)).serving()
+    data = consumer(batch_size=2)
+    data.load_state_dict(json.loads((STORED / "causal_state.json").read_text()))
+    assert take(data, 2) == expected(load_config(STORED / "causal.toml"), [3, 4])
+
+
+def test_new_producer_takes_over_a_queue_of_format_1(producer, consumer, queue):
+    shutil.copytree(STORED / "queue", queue)
+    (queue / ".cursors").mkdir()
+    (old := queue / f".cursors/{0:020x}.0.train.2.1.{2**62}.d429e7e21769").touch()
+    (file,) = queue.glob("train/*.pt")
+    assert inspect_file(file, None, 1).facts["checksums"] == "sound"
+    producer(source := load_config(STORED / "masking.toml")).serving()
+    assert take(consumer(), 2) == expected(source, [0, 1])
+    assert not old.exists()
+
+
+def test_meta_and_checkpoint_of_version_2_open(consumer, finished, queue, tmp_path):
+    shutil.copytree(STORED / "queue", queue)
+    shutil.copy(LATER / "meta.pkl", queue)
+    with consumer(
+        stream=Stream(pickle.loads((queue / "meta.pkl").read_bytes())["stream"]), timeout_s=0
+    ) as data:
+        assert take(data, 2) == expected(load_config(STORED / "masking.toml"), [0, 1])
+    (tmp_path / "run").mkdir()
+    shutil.copy(LATER / "checkpoint.pt", tmp_path / "run")
+    finished("run", STORED / "masking.toml", "--out=run", "--set=train.max_steps=3")
+    assert torch.load(tmp_path / "run/checkpoint.pt")["data"]["positions"]["train"] == 4
+
+
+def test_run_that_format_1_named_by_its_sizes_is_found(finished, tmp_path):
+    options = [STORED / "causal.toml", *TINY_MODEL]
+    finished(
+        "run", *options, "--set=train.max_steps=1", f"--out=out/causal-{PINS['causal']['fingerprint'][:8]}"
+    )
+    assert "Resuming after step 1" in finished("run", *options, "--set=train.max_steps=2")
+    assert "Resuming after step 2" in finished(
+        "run", *options, "--set=train.max_steps=3", "--set=batch_size=5"
+    )

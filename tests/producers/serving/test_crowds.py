@@ -9,7 +9,7 @@ from support import config, expected, indexes, provider_for, take, until
 
 from batchspool.common.format import records
 from batchspool.common.format.meta import read_meta
-from batchspool.common.protocol.cursors import ENDLESS, Cursor, window
+from batchspool.common.protocol.cursors import Cursor, Share
 from batchspool.common.protocol.directory import CURSORS, TRAINERS, QueueDir
 from batchspool.common.protocol.members import Roster, lock_domain
 from batchspool.producers.serving.preflight import run_preflight
@@ -27,7 +27,7 @@ def add_ranks(queue, count):
     }
     for rank in range(count):
         (queue / TRAINERS / f"{rank:020x}.{1:012d}.bound.0-0").write_bytes(records.encode(info))
-        cursor = Cursor(f"{rank:020x}", 0, "train", rank, count, ENDLESS, meta.tag({}))
+        cursor = Cursor(f"{rank:020x}", 0, "train", Share(2 * rank, 2 * count, size=2), meta.tag({}))
         (queue / CURSORS / cursor.name).touch()
 
 
@@ -78,14 +78,6 @@ def test_producers_delete_what_the_ranks_of_a_large_job_have_passed(producer, co
     assert batches == expected(config(batches_per_file=24), range(120, 132))
     until(lambda: indexes(queue) == [5, 6, 7])
     assert "another stream" in producer(config(seed=1)).failure()
-
-
-@pytest.mark.parametrize("stride", [1, 3, 4, 5, 13])
-@pytest.mark.parametrize("stop", [2, 9, 30, ENDLESS])
-def test_window_is_the_next_files_that_a_cursor_reads(stride, stop):
-    for first in range(10):
-        slow = list(dict.fromkeys(batch // 4 for batch in range(first, min(stop, 200), stride)))
-        assert list(window(Cursor("", 0, "train", first, stride, stop, ""), 4, 6)) == slow[:6]
 
 
 def test_long_backlog_is_filled_and_then_surveyed_only_now_and_then(producer, consumer, queue):

@@ -1,0 +1,40 @@
+"""Evaluate a chat model through an adapter at three batch sizes, and write the losses down."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import transformers
+
+from batchspool.consumer import DatasetConsumer, call_model
+
+framework, folder, count = sys.argv[1:]
+model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def hugging_face(size):
+    from batchspool.consumer.hugging_face import QueueTrainer
+
+    arguments = transformers.TrainingArguments("run", use_cpu=True)
+    with DatasetConsumer(batch_size=size) as data:
+        return QueueTrainer(model, arguments, data=data).evaluate()["eval_loss"]
+
+
+def lightning(size):
+    from lightning import LightningModule, Trainer
+
+    from batchspool.consumer.lightning import QueueDataModule
+
+    class Module(LightningModule):
+        def validation_step(self, batch):
+            loss, labels = call_model(model, batch).loss.nan_to_num(), int((batch["labels"] != -100).sum())
+            self.log("loss", loss, batch_size=labels, sync_dist=True)
+
+    trainer = Trainer(accelerator="cpu", devices=int(count), logger=False)
+    return trainer.validate(Module(), QueueDataModule(batch_size=size))[0]["loss"]
+
+
+losses = [globals()[framework](size) for size in (1, 2, 5)]
+if os.environ.get("RANK", "0") == "0":
+    Path("losses.json").write_text(json.dumps(losses))

@@ -6,7 +6,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from functools import cached_property
 from time import perf_counter
 from typing import Any, Self
 
@@ -82,6 +81,7 @@ class DatasetConsumer:
         self._sought: dict[str, int] = {}
         self._earlier: deque[range] = deque(maxlen=64)  # The rows of the train steps since the last jump.
         self._controls: dict[str, Any] = {}
+        self._plain_meta: dict[str, Any] = {}
         self._prefetchers: dict[str, Prefetcher] = {}
         self._evaluations: set[Prefetcher] = set()
         self._anchored: set[str] = set()
@@ -119,10 +119,11 @@ class DatasetConsumer:
         """Stop the threads and leave the queue. `state_dict` and `stats` still work."""
         self._finalizer()
 
-    @cached_property
+    @property
     def meta(self) -> dict[str, Any]:
         """The stream's description. Blocks until a producer has given one."""
-        return self._meta.as_dict()
+        self._plain_meta = self._plain_meta or self._meta.as_dict()
+        return self._plain_meta
 
     @property
     def _meta(self) -> Meta:

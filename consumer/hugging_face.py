@@ -48,9 +48,7 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         inputs: Callable[[Batch], Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> None:
-        self._meta = Meta.of(data.meta)
-        val = data if "val" in self._meta.split_names else None
-        super().__init__(*args, train_dataset=None, eval_dataset=val, **kwargs)
+        super().__init__(*args, train_dataset=None, eval_dataset=data, **kwargs)
         # Older releases lack some of these kinds of parallelism.
         sharing = (getattr(self, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp"))
         replicas = self.args.world_size // math.prod(sharing)
@@ -60,6 +58,7 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
                 f"{data.world_size}. Give DatasetConsumer the data-parallel rank and world_size."
             )
         self.data, self._eval_batches, self._inputs = data, eval_batches, inputs or self._usual_inputs
+        self._meta = Meta.of(data.meta)
         self._takes_ids = "input_ids" in inspect.signature(self.model.forward).parameters
         self._counts_epochs = self.args.max_steps <= 0
         self._weight, self._losses = 0, list[tuple[float, int]]()  # Of the evaluation in progress.

@@ -1,8 +1,8 @@
 """`make chaos`: deliver a long stream while killing, stopping and damaging everything in reach.
 
 One trainer and one producer live throughout, so that leaks show. A second job, of several ranks, is
-killed again and again and resumes from its saved state at another world size. Every batch that
-anyone receives is compared with the one that the provider builds without a queue.
+killed again and again and resumes from its saved state at another world size and batch size. Every
+batch that anyone receives is compared with the one that the provider builds without a queue.
 """
 
 import errno
@@ -39,23 +39,23 @@ DISK_KB = 200
 """Less than the windows ask for: beside the queue's own entries, it holds about twenty files."""
 
 
-def receive(queue, rank, world_size, state, allowed, position):
+def receive(queue, rank, world_size, size, start, allowed, position):
     """Check every batch, up to the index in `allowed`. A wrong one ends the process with an error."""
     torch.set_num_threads(1)
-    build = lru_cache(1)(load_provider(STREAM).build_file)
-    with DatasetConsumer(queue, rank=rank, world_size=world_size) as data:
+    build = lru_cache(2)(load_provider(STREAM).build_file)
+    with DatasetConsumer(queue, rank=rank, world_size=world_size, batch_size=size) as data:
         silence()
-        data.load_state_dict(data.state_dict() | {"positions": {"train": state}})
-        for index in itertools.count(state + rank, world_size):
-            while index >= allowed.value:
+        data.load_state_dict(data.state_dict() | {"positions": {}, "extra_rows": {"train": start}})
+        for row in itertools.count(start, world_size * size):
+            while row >= allowed.value * ROWS:
                 time.sleep(0.002)
-            file, start = build("train", index // PER_FILE), index % PER_FILE * ROWS
+            index, first = divmod(row + rank * size, PER_FILE * ROWS)
+            files = [build("train", index + n) for n in range(1 + (first + size > PER_FILE * ROWS))]
             for name, tensor in data.get_batch("train").items():
-                assert torch.equal(tensor, file[name][start : start + ROWS].long()), (
-                    f"batch {index} is wrong"
-                )
-            position.value = data.state_dict()["positions"]["train"]
-            assert position.value == index - rank + world_size
+                wanted = torch.cat([file[name] for file in files])[first : first + size]
+                assert torch.equal(tensor, wanted.long()), f"the batch at row {row} is wrong"
+            position.value = data.row()
+            assert position.value == row + world_size * size
 
 
 @contextmanager
@@ -81,10 +81,12 @@ def run_workers(queue, triggers):
 
 
 class Job:
-    def __init__(self, queue, world_size, state, allowed):
+    def __init__(self, queue, world_size, state, allowed, size=ROWS):
         self.positions = [PROCESSES.RawValue("q", state) for _ in range(world_size)]
         self.ranks = [
-            PROCESSES.Process(target=receive, args=(queue, rank, world_size, state, allowed, position))
+            PROCESSES.Process(
+                target=receive, args=(queue, rank, world_size, size, state, allowed, position)
+            )
             for rank, position in enumerate(self.positions)
         ]
         for rank in self.ranks:
@@ -92,6 +94,11 @@ class Job:
 
     @property
     def position(self):
+        """In the stream's batches."""
+        return self.row // ROWS
+
+    @property
+    def row(self):
         """What a checkpoint would hold now."""
         assert all(rank.is_alive() for rank in self.ranks), "a trainer failed"
         return min(position.value for position in self.positions)
@@ -177,9 +184,15 @@ class Chaos:
         self.start_workers()
 
     def kill_ranks(self):
-        saved = self.job.position
+        saved = self.job.row
         self.job.kill()
-        self.job = Job(self.queue, self.random.randint(1, MOST_RANKS), saved, self.allowed)
+        self.job = Job(
+            self.queue,
+            self.random.randint(1, MOST_RANKS),
+            saved,
+            self.allowed,
+            self.random.choice([3, ROWS, 7]),
+        )
 
     def faults(self):
         return {
@@ -236,7 +249,7 @@ class Chaos:
             until(lambda start=start: self.job.position >= start)
             footprints.append(self.footprint())
             most_files = max(most_files, len(list(self.queue.glob("train/*.pt"))))
-        until(lambda: self.trainer.position == batches and self.job.position > batches - MOST_RANKS)
+        until(lambda: self.trainer.position == batches and self.job.position >= batches)
         return injected, footprints, most_files
 
 

@@ -240,7 +240,7 @@ def test_hugging_face_trainer_counts_saves_and_evaluates_by_true_epochs(producer
 
 @pytest.mark.parametrize(("stop_at", "by_step"), [(3, True), (6, True), (8, True), (12, True), (12, False)])
 def test_lightnings_epochs_are_the_streams_across_a_resume_at_another_size(
-    producer, queue, tmp_path, stop_at
+    producer, queue, tmp_path, stop_at, by_step
 ):
     producer(config("Epochal"))
     seen, options = [], {"accelerator": "cpu", "logger": False, "max_epochs": 4, "limit_val_batches": 0}

@@ -95,6 +95,7 @@ def check_caches(one, other):
     assert QueueDir(other / "late").exists(), "the root stayed missing"
     with (one / "file").open("wb") as file:
         locks = "work" if lock(file) else "fail"
+    print(subprocess.getoutput("grep ' nfs' /proc/mounts | tail -n 1; rpcinfo -p | grep status"))
     return f"listings are fresh, a missing root is {'' if was_stale else 'not '}remembered, locks {locks}"
 
 

@@ -301,7 +301,13 @@ class DatasetConsumer:
         saved = parse_state(state)
         self._session.insist_on(saved if strict else None)
         self.steer(saved.controls)
-        for split in {*saved.positions, *self._starts, *self._sought, *self._prefetchers}:
+        for split in {
+            *saved.positions,
+            *saved.extra_rows,
+            *self._starts,
+            *self._sought,
+            *self._prefetchers,
+        }:
             self._jump(split, saved.row(split))
 
     def stats(self) -> dict[str, float]:

@@ -112,7 +112,9 @@ def _search(corpora: Sequence[Documents]) -> list[Spans]:
     hashes = [{split: _hashes(corpus, corpus.spans[split]) for split in SPLITS} for corpus in corpora]
 
     # A corpus of one document divides it between the splits. So does every other corpus that has it.
-    wholes = {n: _hashes(c, c.spans["val"][:1] * [0, 1])[0] for n, c in enumerate(corpora) if c.is_cut}
+    wholes = {
+        n: _hashes(c, np.array([[0, c.spans["val"][0, 1]]]))[0] for n, c in enumerate(corpora) if c.is_cut
+    }
     for whole in set(wholes.values()):
         cut = min(corpora[n].spans["val"][0, 0] for n in wholes if wholes[n] == whole)
         for n, corpus in enumerate(corpora):

@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections import deque
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from time import perf_counter
@@ -23,6 +23,7 @@ from ..common.protocol.cursors import ENDLESS, Share
 from ..common.protocol.directory import QueueDir, check_split
 from .device import Batch, Device
 from .evaluation import epoch_sizes, epochs_in, mark_fillers, plan_pass, rows_in
+from .position import Position
 from .prefetch import Prefetcher
 from .session import QueueSession
 from .state import check_controls, check_index, parse_state
@@ -76,18 +77,14 @@ class DatasetConsumer:
             QueueDir(queue), timeout_s, dict(expect or {}), stream, self.world_size
         )
         self._pid = os.getpid()
-        # A split's row when its prefetcher began, or the index that `seek` got before there was a size.
-        self._starts: dict[str, int] = {}
-        self._sought: dict[str, int] = {}
-        self._earlier: deque[range] = deque(maxlen=64)  # The rows of the train steps since the last jump.
+        self._positions: defaultdict[str, Position] = defaultdict(Position)
         self._controls: dict[str, Any] = {}
         self._plain_meta: dict[str, Any] = {}
-        self._prefetchers: dict[str, Prefetcher] = {}
         self._evaluations: set[Prefetcher] = set()
         self._anchored: set[str] = set()
         self._first_use: float | None = None
         self._finalizer = weakref.finalize(
-            self, _close, self._pid, self._session, self._prefetchers, self._evaluations
+            self, _close, self._pid, self._session, self._positions, self._evaluations
         )
         reuse_large_buffers()
 
@@ -144,21 +141,23 @@ class DatasetConsumer:
         self._check_usable()
         if check_index(size, "batch_size", 1) != self._batch_size:
             self._batch_size = int(size)
-            for split in list(self._prefetchers):
+            for split in self._positions:
                 self._restart(split)
 
     def get_batch(self, split: str = "train") -> Batch:
         """Return this rank's next batch, blocking for it. The tensors are the caller's to change."""
         if self._unconfirmed_place and dist.is_initialized():
             self._check_usable()
-        prefetcher = self._prefetchers.get(split)
+        position = self._positions.get(split)
+        prefetcher = position.prefetcher if position else None
         if prefetcher is None or self._pid != os.getpid():
             prefetcher = self._begin(check_split(split))
         try:
             return prefetcher.take()
         except Exception as error:
             if prefetcher.failed or isinstance(error, ControlsError):  # The next call then starts afresh.
-                self._end(split).close()
+                self._positions[split].detach()
+                prefetcher.close()
             raise
 
     def full_pass(self, split: str, rows: int | None = None) -> Iterator[Batch]:
@@ -214,13 +213,10 @@ class DatasetConsumer:
 
     def row(self, split: str = "train") -> int:
         """Return the position: how many of the split's rows all ranks together have passed."""
-        if check_split(split) in self._sought:
-            self._starts[split] = check_index(self._sought[split] * self._meta.batch_size, "the row")
-            del self._sought[split]
-        prefetcher = self._prefetchers.get(split)
-        return self._starts.get(split, 0) + (
-            prefetcher.taken * prefetcher.share.stride if prefetcher else 0
-        )
+        position = self._positions[check_split(split)]
+        if position.sought:
+            position.detach(check_index(position.sought * self._meta.batch_size, "the row"))
+        return position.row
 
     def epoch(self, split: str = "train") -> float | None:
         """Return the position in epochs, such as 1.5, or None if the split has no epochs."""
@@ -247,7 +243,7 @@ class DatasetConsumer:
         if check_index(index, "index") and row:
             raise ConfigError("give seek an index or a row, not both")
         if index and not (self._batch_size or self._session.meta):
-            self._sought[check_split(split)] = int(index)
+            self._positions[check_split(split)].sought = int(index)
         else:
             self._jump(
                 check_split(split), check_index(int(index) * self.batch_size if index else row, "row")
@@ -273,13 +269,7 @@ class DatasetConsumer:
         meta, size = self._meta, self.batch_size
         rows = {split: self.row(split) for split in meta.split_names}
         if check_index(ahead, "ahead"):
-            steps = [row for own in (*self._earlier, self._steps("train")) for row in own[-ahead:]]
-            if len(steps) < ahead:
-                raise ConfigError(
-                    f"ahead is {ahead}, but only {len(steps)} train batches have been handed out since the "
-                    "start, the last seek or load_state_dict"
-                )
-            rows["train"] = steps[-ahead]
+            rows["train"] = self._positions["train"].row_before(ahead)
         return {
             "format_version": STATE_VERSION,
             "stream": from_json(to_json(meta.stream)),
@@ -301,13 +291,7 @@ class DatasetConsumer:
         saved = parse_state(state)
         self._session.insist_on(saved if strict else None)
         self.steer(saved.controls)
-        for split in {
-            *saved.positions,
-            *saved.extra_rows,
-            *self._starts,
-            *self._sought,
-            *self._prefetchers,
-        }:
+        for split in {*saved.positions, *saved.extra_rows, *self._positions}:
             self._jump(split, saved.row(split))
 
     def stats(self) -> dict[str, float]:
@@ -326,15 +310,6 @@ class DatasetConsumer:
         size = self.batch_size
         return Share(row + self.rank * size, size * self.world_size, ENDLESS, size)
 
-    def _steps(self, split: str) -> range:
-        """Return the row at which each step of the split's prefetcher began."""
-        prefetcher = self._prefetchers.get(split)
-        return (
-            range(self._starts.get(split, 0), self.row(split), prefetcher.share.stride)
-            if prefetcher
-            else range(0)
-        )
-
     def _open(self, split: str, share: Share, controls: Mapping[str, Any]) -> Prefetcher:
         prefetcher = Prefetcher(self._session, self._device, split, share, controls)
         self._first_use = self._first_use or perf_counter()
@@ -343,31 +318,20 @@ class DatasetConsumer:
     def _begin(self, split: str) -> Prefetcher:
         self._check_usable()
         controls = self._controls if split == "train" else {}
-        self._prefetchers[split] = self._open(split, self._share(self.row(split)), controls)
-        return self._prefetchers[split]
-
-    def _end(self, split: str) -> Prefetcher:
-        """Take over a split's position from its prefetcher, which the caller must close."""
-        if split == "train" and (steps := self._steps(split)):
-            self._earlier.append(steps)
-        self._starts[split] = self.row(split)
-        return self._prefetchers.pop(split)
+        prefetcher = self._open(split, self._share(self.row(split)), controls)
+        self._positions[split].prefetcher = prefetcher
+        return prefetcher
 
     def _restart(self, split: str, row: int | None = None) -> None:
         """Go on with the present size and controls. If the split is in use, producers hear at once."""
-        old = self._end(split) if split in self._prefetchers else None
-        if row is not None:
-            self._starts[split] = row
-        if old is not None:
+        if old := self._positions[split].detach(row):
             with closing(old):  # Last, so that the files that both want are never unwanted.
                 if not old.failed:
                     self._begin(split)
 
     def _jump(self, split: str, row: int) -> None:
-        if self._sought.pop(split, None) or row != self.row(split):
+        if self._positions[split].sought or row != self.row(split):
             self._restart(split, row)
-            if split == "train":
-                self._earlier.clear()
 
     def _check_usable(self) -> None:
         if self._pid != os.getpid():
@@ -387,10 +351,10 @@ class DatasetConsumer:
 
 
 def _close(
-    pid: int, session: QueueSession, prefetchers: dict[str, Prefetcher], evaluations: set[Prefetcher]
+    pid: int, session: QueueSession, positions: dict[str, Position], evaluations: set[Prefetcher]
 ) -> None:
     if pid == os.getpid():
-        for prefetcher in prefetchers.values():
+        for prefetcher in filter(None, (position.prefetcher for position in positions.values())):
             prefetcher.close(keep_cursor=True)
         for prefetcher in list(evaluations):
             prefetcher.close()

@@ -23,10 +23,9 @@ from ..common.protocol.cursors import ENDLESS, Share
 from ..common.protocol.directory import QueueDir, check_split
 from .device import Batch, Device
 from .evaluation import epoch_sizes, epochs_in, mark_fillers, plan_pass, rows_in
-from .position import Position
 from .prefetch import Prefetcher
 from .session import QueueSession
-from .state import check_controls, check_index, parse_state
+from .state import Position, check_controls, check_index, parse_state
 
 ENDLESS_EPOCH = 2**53
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")

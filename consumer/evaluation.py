@@ -26,7 +26,7 @@ def epoch_sizes(meta: Meta, split: str) -> list[int]:
     raise ConfigError(
         f"the {split} split of {meta.provider} has no epochs: its rows are drawn without end. Count steps, "
         "and evaluate with eval_batches or full_pass(split, rows=...). A provider that does go through its "
-        "data in epochs says so with rows_per_epoch in build_meta."
+        "data in epochs says so in build_meta, with an int for each split in rows_per_epoch."
     )
 
 

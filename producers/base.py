@@ -113,9 +113,9 @@ class DataProviderBase:
             seed_all(self.config.seed, "setup", 0)
             self.setup()
 
-    @property
+    @cached_property
     def split_names(self) -> Sequence[str]:
-        """The splits that requests may name, "train" first. Set it on the class to have others."""
+        """The splits that requests may name, "train" first. For others, set it on the class."""
         return SPLITS
 
     def setup(self) -> None:

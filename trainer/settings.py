@@ -1,11 +1,18 @@
-"""The `[train]` table."""
+"""The `[train]` table: its presets, and what a trainer with no config takes from the producers."""
 
+import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ..common.config import Settings, validate
+from ..common.errors import ConfigError
+from ..common.format.meta import Meta
+from ..common.format.stream import differences
+from ..common.protocol.directory import QueueDir
+from ..common.protocol.members import Roster
 
 # `small` is tuned on Tiny Shakespeare to make the most of about five minutes on two CPU cores.
 PRESETS: dict[str, dict[str, Any]] = {
@@ -99,3 +106,29 @@ def with_preset(table: Mapping[str, Any], training_type: object, *, on_cuda: boo
         preset = "finetune" if training_type == "SFT" else "large" if on_cuda else "small"
     values = {**check_settings({}).model_dump(), **PRESETS[preset], **table, "preset": preset}
     return TrainSettings.model_construct(set(table), **dict(check_settings(values)))
+
+
+def inherit(
+    queue: str, meta: Meta, table: Mapping[str, Any], out: Path | None
+) -> tuple[dict[str, Any], str]:
+    """Return the live producers' `[train]` with `table` on top, and their config's name.
+
+    Raises `ConfigError` if they differ in anything that `table` and `out` leave open.
+    """
+    roster = Roster(QueueDir(queue), trainers=False)
+    while any(peer.serving and peer.alive is None for peer in roster.look().values()):
+        time.sleep(0.2)  # Another host's heartbeat has to be seen to move.
+    offers = {
+        str(peer): peer.meta for peer in roster.look().values() if peer.serving and peer.alive and peer.meta
+    }
+    (first, offer), *others = offers.items() or [("", meta)]
+    for other, rival in others:
+        tables = ({f"train.{k}": v for k, v in {**own.train, **table}.items()} for own in (offer, rival))
+        if found := differences(next(tables), next(tables), f"the {first}", f"the {other}"):
+            raise ConfigError(f"the producers disagree: {found}. Give the trainer a CONFIG of its own.")
+        if out is None and offer.name != rival.name:
+            raise ConfigError(
+                f"the producers' configs are called {offer.name} and {rival.name}, so it is unclear "
+                "which run this is. Give the trainer a CONFIG, or --out."
+            )
+    return {**offer.train, **table}, offer.name

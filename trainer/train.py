@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,29 @@ from ..common.format.stream import digest
 from ..common.signals import uninterrupted
 from ..consumer import Batch, DatasetConsumer, Stream
 from .checkpoints import CHECKPOINT, RunDir
-from .curriculum import Curriculum
 from .display import Display, Meter
-from .inheritance import inherit
 from .ranks import Stopping, choose_device, gather, process_group
-from .settings import TrainSettings, check_settings, with_preset
+from .settings import TrainSettings, check_settings, inherit, with_preset
 from .tasks import Task, build_task
 
 log = logging.getLogger("batchspool")
+
+
+@dataclass(frozen=True)
+class Curriculum:
+    stage: int = 0
+    best_loss: float = math.inf
+    stale_count: int = 0
+
+    def after(self, val_loss: float, stages: list[dict[str, Any]]) -> "Curriculum":
+        """Return the state after one more evaluation. A new stage sets its own best loss."""
+        if val_loss < self.best_loss:
+            return Curriculum(self.stage, val_loss)
+        if self.stale_count + 1 >= stages[self.stage]["val_loss_stale_count"] and self.stage + 1 < len(
+            stages
+        ):
+            return Curriculum(self.stage + 1)
+        return Curriculum(self.stage, self.best_loss, self.stale_count + 1)
 
 
 def train(

@@ -104,7 +104,8 @@ class Meta:
         """Return the rows in each epoch of a cycle that repeats, or nothing if the split has no epochs."""
         for key in ("epoch_cycle", "rows_per_epoch"):
             if isinstance(table := self.own.get(key), dict) and (sizes := table.get(split)):
-                return sizes if isinstance(sizes, list) else [sizes]
+                sizes = sizes if isinstance(sizes, list) else [sizes]
+                return sizes if all(type(rows) is int and rows > 0 for rows in sizes) else []
         return []
 
     def tag(self, controls: Mapping[str, Any]) -> str:

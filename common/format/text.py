@@ -26,10 +26,6 @@ class TextCodec:
         for letter, (first, count) in meta.get("header_tokens", {}).items():
             self._names |= {first + number: f"[{letter}{number}]" for number in range(count)}
 
-    @property
-    def has_text(self) -> bool:
-        return bool(self._itos or self._is_bytes or self._subwords)
-
     def encode(self, text: str, *, control_tokens: bool = False) -> list[int]:
         """Text that spells a special token stays text, unless `control_tokens` is set."""
         if self._subwords:

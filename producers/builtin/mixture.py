@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import pairwise
 from typing import Annotated, Any, Self
 
@@ -139,7 +140,7 @@ class Mixture(DataProviderBase):
         self._give_each_its_own_order()
         self.reproducible = all(part.reproducible for part in self._parts)
 
-    @property
+    @cached_property
     def split_names(self) -> Sequence[str]:
         return list(dict.fromkeys(name for part in self._parts for name in part.split_names))
 

@@ -26,12 +26,12 @@ from ...common.format.schema import INTEGERS, Field
 from ...common.format.stream import digest
 from ...common.protocol.directory import FileId, check_split
 from ..base import DataProviderBase
-from ..columns import as_values
 from ..fingerprint import classes_of
 from ..plugins import users_classes
 from ..registry import start, wrap_provider_errors
 
 Tensors = dict[str, torch.Tensor]
+Arrays = dict[str, NDArray[Any]]
 
 BACKLOG_BYTES = 2**31
 SAMPLED_ROWS = 256
@@ -53,7 +53,8 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
     config = provider.config
     with wrap_provider_errors(type(provider), "on its first files"):
         own = _checked_meta(provider)
-        _check_splits(provider.split_names, own)
+        if list(map(check_split, provider.split_names))[:1] != ["train"]:
+            raise ProviderError(f'split_names must begin with "train", and it is {provider.split_names!r}')
         started = time.monotonic()
         # Cloned, since a provider may build every file in the same buffers.
         firsts = {
@@ -117,23 +118,11 @@ def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:
     return meta
 
 
-def _check_splits(names: Sequence[str], own: Mapping[str, Any]) -> None:
-    if list(map(check_split, names))[:1] != ["train"]:
-        raise ProviderError(f'split_names must begin with "train", and it is {names!r}')
-    sizes = own.get("rows_per_epoch")
-    if isinstance(sizes, dict) and not all(type(rows) is int and rows > 0 for rows in sizes.values()):
-        raise ProviderError(f"rows_per_epoch must give a positive int for each split, not {sizes!r}")
-
-
 def _first_rows(provider: DataProviderBase, split: str, first_file: Tensors) -> Tensors:
     """Return a fixed number of rows, asked for as no file would be, which must match the first file."""
     request = replace(provider._request(split, 1, {}), rows=SAMPLED_ROWS, first_row=0)
-    sample, count = provider.build_rows(request), min(SAMPLED_ROWS, provider.config.rows_per_file)
-    one, other = (
-        _hashes({name: t[:count] for name, t in own.items()}, provider.fields)
-        for own in (sample, first_file)
-    )
-    if provider.reproducible and one != other:
+    sample = provider.build_rows(request)
+    if provider.reproducible and _differing(provider, sample, first_file):
         raise ProviderError(
             f"{type(provider).__name__} sets size_independent, but its rows change with the file that they "
             "are in. Each must follow from its number alone, and not from request.rng or request.file_idx."
@@ -161,8 +150,6 @@ def _check_round_trip(layout: FileFormat, tensors: Tensors) -> None:
         layout.read(draft.name, file, range(1))
 
 
-Arrays = dict[str, NDArray[Any]]
-
 _REMEDY = (
     "Draw from the `rng` that you are given, and keep no iterator, counter or generator between calls. To "
     "go through data in order, define sample_file and take the rows from request.first_row on."
@@ -174,7 +161,7 @@ def check_purity(provider: DataProviderBase, firsts: Mapping[str, Tensors]) -> N
     if not provider.reproducible:
         _check_stateless(provider, _arrays(firsts["train"]))
     for split, first in firsts.items() if provider.reproducible else ():
-        if differing := _differing(first, provider.build_file(split, 0)):
+        if differing := _differing(provider, first, provider.build_file(split, 0)):
             raise ProviderError(
                 f"{type(provider).__name__} is not reproducible: building the same file twice gave "
                 f"different values in {differing}, so a resumed run would see other data. {_REMEDY} If "
@@ -183,16 +170,16 @@ def check_purity(provider: DataProviderBase, firsts: Mapping[str, Tensors]) -> N
     _check_moves_on(provider, firsts["train"])
 
 
-def _differing(one: Tensors, other: Tensors) -> list[str]:
-    def raw(tensor: torch.Tensor) -> NDArray[np.uint8]:
-        return tensor.view(-1).view(torch.uint8).numpy()
-
-    return [name for name in one if not np.array_equal(raw(one[name]), raw(other[name]))]
+def _differing(provider: DataProviderBase, one: Tensors, other: Tensors) -> list[str]:
+    """Return the fields that differ, in the rows that both have."""
+    rows = min(len(tensor) for tensor in (*one.values(), *other.values()))
+    ours, theirs = (_hashes({k: t[:rows] for k, t in own.items()}, provider.fields) for own in (one, other))
+    return [name for name in ours if ours[name] != theirs[name]]
 
 
 def _check_moves_on(provider: DataProviderBase, first: Tensors) -> None:
     """A provider that starts afresh for each file would serve its first batches for ever."""
-    if _differing(first, provider.build_file("train", 1)):
+    if _differing(provider, first, provider.build_file("train", 1)):
         return
     batches = [rows.reshape(provider.config.batches_per_file, -1) for rows in _arrays(first).values()]
     if all((field == field[0]).all() for field in batches):
@@ -200,7 +187,7 @@ def _check_moves_on(provider: DataProviderBase, first: Tensors) -> None:
 
     def from_row(row: int) -> Arrays:
         request = replace(provider._request("train", 0, {}), first_row=row)
-        return _arrays(as_values(provider.sample_file(request), request.rows, "sample_file"))
+        return _arrays(provider.build_rows(request))
 
     # Files are also alike if each holds whole epochs in order. Such a provider heeds `first_row`.
     shifted = (_changes(from_row(0), from_row(row)) for row in (1, provider.config.batch_size))
@@ -261,11 +248,8 @@ def _contents(value: Any, depth: int = 3) -> Iterator[Any]:
         yield value
 
 
-def _arrays(values: Mapping[str, Any]) -> Arrays:
+def _arrays(tensors: Tensors) -> Arrays:
     """Return copies, since a provider may build every file in the same buffers."""
-    tensors = {
-        name: v if isinstance(v, torch.Tensor) else torch.from_numpy(v.copy()) for name, v in values.items()
-    }
     return {name: (t.float() if t.is_floating_point() else t).numpy().copy() for name, t in tensors.items()}
 
 

@@ -22,7 +22,7 @@ from ...common.protocol.members import Member, Roster, State
 from ...common.signals import stop_on_signals
 from ..fingerprint import code_files
 from ..registry import resolve
-from .job import JobWorker, retry_after_s
+from .admission import JobWorker, retry_after_s
 from .loop import produce
 
 log = logging.getLogger("batchspool")

@@ -19,7 +19,7 @@ from typing import Any
 from ...common.config import Config
 from ...common.errors import BatchspoolError, ProviderError
 from ...common.signals import GRACE_S, Stopped, stop_on_signals, stopping
-from .job import Job, JobWorker, retry_after_s
+from .admission import Job, JobWorker, retry_after_s
 from .loop import produce
 
 log = logging.getLogger("batchspool")

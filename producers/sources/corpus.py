@@ -145,7 +145,7 @@ class FileProvider(DataProviderBase):
     def format_1_settings(cls, config: Any) -> Mapping[str, Any]:
         return format_1_contents(config)
 
-    @property
+    @cached_property
     def split_names(self) -> Sequence[str]:
         has_val = self.config.val_corpus or self.config.val_fraction
         return ["train", *["val"] * bool(has_val), *self.config.splits]

@@ -8,8 +8,7 @@ from pathlib import Path
 from ...common.errors import CorpusError
 from ...common.format.stream import digest
 from .contents import corpus_hashes, files_under, remembered
-from .files import split_files
-from .named import NAMES, named_file
+from .files import NAMES, named_file, split_files
 from .readers import kind_of
 from .settings import FileSettings
 

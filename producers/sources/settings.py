@@ -11,10 +11,9 @@ from ...common.format.files import MAX_FILE_BYTES
 from ...common.protocol.directory import SPLITS, check_split
 from ..base import DataProviderBase
 from ..fingerprint import NOT_CONTENT
-from .files import SomeSources, Sources
+from .files import PYTHON_DOCS, SomeSources, Sources
 from .hub import files_hash, loaded_hash, tokenizer_path
 from .leaks import Leak
-from .named import PYTHON_DOCS
 
 OWN_TOKENIZERS = ("chars", "bytes")
 

@@ -7,18 +7,32 @@ hold where those start within the split, closed by its length.
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...common.errors import CorpusError
-from .blocks import BLOCK_TOKENS, ENDS_DOCUMENT, GOES_ON, Block
 from .cache import StoreWriter
 from .leaks import hashes_of
 from .readers import Reader, showing_progress
 
 log = logging.getLogger("batchspool")
+
+GOES_ON, ENDS_LINE, ENDS_DOCUMENT = 0, 1, 2
+BLOCK_TOKENS = 1 << 22
+
+
+class Block(NamedTuple):
+    """Pieces of documents, one after another."""
+
+    tokens: NDArray[Any]
+    lengths: NDArray[np.int64]
+    ends: NDArray[np.uint8]
+    """What ends with each piece: `GOES_ON`, `ENDS_LINE` or `ENDS_DOCUMENT`."""
+    trainable: NDArray[np.bool_] | None = None
+    """For each token, if only some may carry a loss."""
+
 
 Offsets = NDArray[np.int64]
 Layout = dict[str, tuple[Offsets, Offsets]]

@@ -8,7 +8,7 @@ from ...common.format.meta import IGNORE_INDEX
 from ...common.kernels import Ints, fill, kernel
 from ..randomness import keys
 from ..sources.text import Text, Vocabulary
-from .picking import Keys, Picked
+from .selection import Keys, Picked
 from .windows import Rows, cut_windows
 
 MASK_BELOW = int(0.8 * 2**32)

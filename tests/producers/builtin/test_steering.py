@@ -21,7 +21,7 @@ from support import (
 from batchspool.consumer import ControlsError, TextCodec
 from batchspool.producers import ConfigError, load_config, stream_of
 from batchspool.producers.builtin.mixture import deal
-from batchspool.trainer.curriculum import Curriculum
+from batchspool.trainer.train import Curriculum
 
 
 def test_curriculum_moves_on_after_its_patience_and_stays_at_the_last_stage():

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from batchspool.producers import BatchspoolError
 from batchspool.producers.builtin import chat_sft
 from batchspool.producers.sources.chat.conversations import parse_record
-from batchspool.producers.sources.chat.offsets import ChatTokenizer
+from batchspool.producers.sources.chat.prepare import ChatTokenizer
 from batchspool.producers.sources.chat.template import ChatTemplate, Rendered
 
 QWEN = trl_reference.FOLDER / "qwen2_5.jinja"

@@ -15,7 +15,7 @@ from support import provider_for, rows_of
 
 from batchspool.consumer import TextCodec
 from batchspool.producers import BatchspoolError, CorpusError
-from batchspool.producers.sources import blocks, readers
+from batchspool.producers.sources import prepare, readers
 from batchspool.producers.sources import splits as splitting
 from batchspool.producers.sources.contents import files_under
 from batchspool.producers.sources.corpus import open_corpus
@@ -179,7 +179,7 @@ def test_val_corpus_is_kept_out_of_train(tmp_path):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_no_document_is_lost_or_in_both_splits_however_the_work_is_divided(tmp_path, monkeypatch, seed):
-    for module, name in [(blocks, "BATCH_CHARS"), (splitting, "BLOCK_TOKENS"), (readers, "CHUNK_CHARS")]:
+    for module, name in [(prepare, "BATCH_CHARS"), (splitting, "BLOCK_TOKENS"), (readers, "CHUNK_CHARS")]:
         monkeypatch.setattr(module, name, 1 + seed * 3)
     rng = np.random.default_rng(seed)
     texts = [

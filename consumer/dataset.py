@@ -23,9 +23,9 @@ from ..common.protocol.cursors import ENDLESS, Share
 from ..common.protocol.directory import QueueDir, check_split
 from .device import Batch, Device
 from .evaluation import epoch_sizes, epochs_in, mark_fillers, plan_pass, rows_in
-from .prefetch import Prefetcher
+from .prefetch import Position, Prefetcher
 from .session import QueueSession
-from .state import Position, check_controls, check_index, parse_state
+from .state import check_controls, check_index, parse_state
 
 ENDLESS_EPOCH = 2**53
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
@@ -165,7 +165,8 @@ class DatasetConsumer:
         Over all ranks, each row comes exactly once. Every rank gets as many batches, of the same sizes, so
         they can reduce or gather after each. The last may be short, and may end in one row that only evens
         the ranks out. Each batch has one more field, `is_filler`, of shape (rows,), which is true for that
-        row. Its labels are all -100. Sum the loss and count the labels, since a batch may have none.
+        row. Its labels are -100, if they are signed integers. Sum the loss and count the labels, since a
+        batch may have none.
 
         Args:
             rows: Go through the split's first `rows` instead. That also works if it has no epochs.
@@ -212,7 +213,7 @@ class DatasetConsumer:
 
     def row(self, split: str = "train") -> int:
         """Return the position: how many of the split's rows all ranks together have passed."""
-        position = self._positions[check_split(split)]
+        position = self._positions[self._check_split(split)]
         if position.sought:
             position.detach(check_index(position.sought * self._meta.batch_size, "the row"))
         return position.row
@@ -237,8 +238,7 @@ class DatasetConsumer:
         Rank `r` next receives the batch that starts `r` batches later.
         """
         self._check_usable()
-        if self._session.meta:
-            check_split(split, self._session.meta.split_names)
+        self._check_split(split)
         if check_index(index, "index") and row:
             raise ConfigError("give seek an index or a row, not both")
         if index and not (self._batch_size or self._session.meta):
@@ -305,6 +305,10 @@ class DatasetConsumer:
             "wait_share": wait_s / elapsed_s if elapsed_s else 0.0,
         }
 
+    def _check_split(self, split: str) -> str:
+        """Until the stream is known, any name will do that a split could have."""
+        return check_split(split, self._session.meta.split_names if self._session.meta else None)
+
     def _share(self, row: int) -> Share:
         size = self.batch_size
         return Share(row + self.rank * size, size * self.world_size, ENDLESS, size)
@@ -329,7 +333,7 @@ class DatasetConsumer:
                     self._begin(split)
 
     def _jump(self, split: str, row: int) -> None:
-        if self._positions[split].sought or row != self.row(split):
+        if self._positions[split].sought or row != self._positions[split].row:
             self._restart(split, row)
 
     def _check_usable(self) -> None:

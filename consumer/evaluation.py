@@ -10,6 +10,7 @@ import torch
 from ..common.errors import ConfigError
 from ..common.format.meta import IGNORE_INDEX, Meta
 from ..common.protocol.cursors import Share
+from ..common.protocol.directory import check_split
 from .device import Batch
 from .state import check_index
 
@@ -21,7 +22,7 @@ EVAL_BATCHES = 50
 
 def epoch_sizes(meta: Meta, split: str) -> list[int]:
     """Return `meta.epoch_sizes(split)`, or say that there are none."""
-    if sizes := meta.epoch_sizes(split):
+    if sizes := meta.epoch_sizes(check_split(split, meta.split_names)):
         return sizes
     raise ConfigError(
         f"the {split} split of {meta.provider} has no epochs: its rows are drawn without end. Count steps, "

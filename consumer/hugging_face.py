@@ -1,6 +1,7 @@
 """A Hugging Face `Trainer` that reads a queue and resumes exactly."""
 
 import inspect
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -23,6 +24,9 @@ if tuple(map(int, transformers.__version__.split(".")[:2])) < (4, 57):
     raise ConfigError(
         f"QueueTrainer needs transformers 4.57 or later, and {transformers.__version__} is installed"
     )
+
+accelerate = require("accelerate.utils", "hf")
+log = logging.getLogger("batchspool")
 
 STATE_KEY = "batchspool"
 
@@ -60,10 +64,12 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         self.data, self._eval_batches, self._inputs = data, eval_batches, inputs or self._usual_inputs
         self._meta = Meta.of(data.meta)
         self._takes_ids = "input_ids" in inspect.signature(self.model.forward).parameters
-        self._counts_epochs = self.args.max_steps <= 0
-        self._weight, self._losses = 0, list[tuple[float, int]]()  # Of the evaluation in progress.
+        self._epochs = _Epochs(self)
+        # Of the evaluation in progress: each batch's summed loss and weight, and the last one's real rows.
+        self._losses: list[tuple[float, int]] = []
+        self._weight = self._real_rows = 0
         self.args.ignore_data_skip = True  # `train` seeks instead.
-        self.callback_handler.callbacks.insert(0, _Epochs(self))
+        self.callback_handler.callbacks.insert(0, self._epochs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Put the consumer where the checkpoint left it, and turn the epochs that are left into steps."""
@@ -77,7 +83,9 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
                 data.load_state_dict(state.stateful_callbacks[STATE_KEY])
             else:  # A checkpoint of a plain Trainer.
                 data.seek("train", step * own.gradient_accumulation_steps * data.world_size)
-        if self._counts_epochs:
+        given_steps, self._epochs.goal = own.max_steps, None
+        if given_steps <= 0:
+            self._epochs.goal = own.num_train_epochs
             batches = data.batches_until(own.num_train_epochs)
             if not step + batches:
                 raise ConfigError(
@@ -85,13 +93,16 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
                     f'{own.num_train_epochs:g} leaves nothing to do. Call data.seek("train", 0) first.'
                 )
             own.max_steps = step + math.ceil(batches / own.gradient_accumulation_steps)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            own.max_steps = given_steps  # The arguments may serve another run.
 
     def get_train_dataloader(self) -> Loader[Mapping[str, Any]]:
         self._train_batch_size = self.args.per_device_train_batch_size = self.data.batch_size
         # Given an endless loader, the Trainer would take one more step of a run that has finished.
         return Loader(
-            lambda: map(self._inputs, self.data if self.state.global_step < self.args.max_steps else ())
+            lambda: map(self._inputs, self.data if self.state.global_step < self.state.max_steps else ())
         )
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -103,11 +114,15 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
     def _validation_inputs(self) -> Iterator[Mapping[str, Any]]:
         rows = evaluation_rows(self._meta, self._eval_batches)
         for batch in self.data.full_pass("val", rows):
-            real = ~batch.pop(FILLER)
+            self._real_rows = int((~batch.pop(FILLER)).sum())
+            # The model sees a filler only if there is nothing else, since every rank must call it.
+            batch = {name: rows[: self._real_rows or 1] for name, rows in batch.items()}
             inputs = self._inputs(batch)
             labels = inputs.get("labels", by_role(batch, self._meta.field_roles).get("labels"))
             has_tokens = labels is not None and labels.ndim > 1 and not labels.is_floating_point()
-            self._weight = int((labels != IGNORE_INDEX).sum() if has_tokens else real.sum())
+            self._weight = self._real_rows and (
+                int((labels != IGNORE_INDEX).sum()) if has_tokens else self._real_rows
+            )
             yield inputs
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -122,16 +137,27 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             return super().evaluation_loop(dataloader, *args, **kwargs)
         averages, self._losses = self.args.average_tokens_across_devices, []
         self.args.average_tokens_across_devices = False
+        if self.args.world_size > 1:
+            self.gather_function = self._gather_real_rows  # The Trainer puts its own back at the end.
         try:
             output = super().evaluation_loop(dataloader, *args, **kwargs)
         finally:
             self.args.average_tokens_across_devices, self._weight = averages, 0
-        if losses := require("accelerate.utils", "hf").gather_object(self._losses):
+        if losses := accelerate.gather_object(self._losses):
             sums, weights = zip(*losses, strict=True)
             output.metrics[f"{kwargs.get('metric_key_prefix', 'eval')}_loss"] = math.fsum(sums) / sum(
                 weights
             )
         return output
+
+    def _gather_real_rows(self, data: Any) -> Any:
+        counts = accelerate.gather_object([self._real_rows])
+
+        def gather(tensor: torch.Tensor) -> torch.Tensor:
+            parts = accelerate.gather(accelerate.pad_across_processes(tensor)).chunk(len(counts))
+            return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        return accelerate.recursively_apply(gather, data)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.state.stateful_callbacks[STATE_KEY] = self.data.state_dict()
@@ -169,12 +195,23 @@ class _Epochs(transformers.TrainerCallback):  # type: ignore[misc, name-defined]
 
     def __init__(self, trainer: QueueTrainer) -> None:
         self._data, self._callbacks, self._epoch = trainer.data, trainer.callback_handler, 0
+        self.goal: float | None = None
+        """The epoch at which training ends, unless the steps are given."""
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch = int(self._data.epoch() or 0)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.train_batch_size = self._data.batch_size
+        if self.goal is not None:
+            left = math.ceil(self._data.batches_until(self.goal) / args.gradient_accumulation_steps)
+            if state.max_steps == args.max_steps != state.global_step + left:
+                log.warning(
+                    "The batch size has changed, so the run will not take the %d steps that its learning "
+                    "rate was planned for. Set max_steps to plan those yourself.",
+                    args.max_steps,
+                )
+            state.max_steps = state.global_step + left
         if (epoch := self._data.epoch()) is not None:
             has_ended, self._epoch, state.epoch = int(epoch) > self._epoch, int(epoch), epoch
             if has_ended and state.global_step < state.max_steps:  # The Trainer ends the last one itself.

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from ..common.extras import require
 from ..common.format.meta import Meta
 from .dataset import ENDLESS_EPOCH, DatasetConsumer
@@ -21,9 +23,10 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
 
     Args:
         batches_per_epoch: For each rank. By default an epoch is the stream's own, if it has them and the
-            Trainer counts epochs, and otherwise endless. The stream runs on from one into the next.
-        eval_batches: The size of the validation set, rounded up so that every rank has as many. By default,
-            or if `val` has fewer, it is `data.full_pass("val")`. With no epochs, the default is 50.
+            Trainer has `max_epochs` and no `max_steps`, and otherwise endless. The stream runs on from one
+            into the next.
+        eval_batches: Validate on so many batches, rounded up so that every rank has as many. By default,
+            on `data.full_pass("val")`, or on 50 batches if `val` has no epochs.
     """
 
     data: DatasetConsumer
@@ -41,7 +44,8 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
         self._batches_per_epoch, self._eval_batches = batches_per_epoch, eval_batches
         self._state: dict[str, Any] = {}
         self._open = False
-        self._progress = [0, 0]  # Lightning's epoch, and the batches that it has had in that one.
+        self._progress = [-1, 0, 0]
+        """Lightning's epoch, its batches so far, and the stream's epoch at its end, if any."""
 
     def setup(self, stage: str) -> None:
         device = self.trainer.strategy.root_device if self.trainer else "cpu"
@@ -54,6 +58,8 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
         self.data = DatasetConsumer(self._queue, **options | self._options)
         self._open = True
         self.load_state_dict(self._state)  # A second `fit` goes on where the first stopped.
+        if stage == "fit":
+            self._progress = [-1, 0, 0]  # Lightning counts afresh, unless it goes on to load a checkpoint.
         if (
             stage == "fit" and self._follows_epochs()
         ):  # Their lengths differ, so Lightning must ask for each.
@@ -69,7 +75,7 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._state = state
         if state and self._open:
-            self._progress = list(state.get(PROGRESS, [0, 0]))
+            self._progress = list(state.get(PROGRESS, [-1, 0, 0]))
             self.data.load_state_dict({key: value for key, value in state.items() if key != PROGRESS})
 
     def train_dataloader(self) -> SizedLoader[Batch]:
@@ -78,9 +84,8 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
         """
         length = self._batches_per_epoch or ENDLESS_EPOCH
         if self._follows_epochs():
-            epoch = max(self.trainer.current_epoch, self._progress[0])
-            done = self._progress[1] if self._progress[0] == epoch else 0
-            length = max(1, done + self.data.batches_until(epoch + 1))
+            _, done, goal = self._current_progress()
+            length = max(1, done + self.data.batches_until(goal or int(self.data.epoch() or 0) + 1))
             # Resumed after an epoch's last batch, Lightning restarts its count only if that fills the next.
             loop = self.trainer.fit_loop.epoch_loop
             if loop.restarted_on_train_batch_end and not done:
@@ -93,24 +98,38 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
         data, meta = self.data, Meta.of(self.data.meta)
         if "val" not in meta.split_names:
             return []
+        if self._eval_batches is None and (sizes := meta.epoch_sizes("val")):
+            steps, rest = divmod(sizes[0], data.batch_size * data.world_size)
+            joins_last = steps > 0 and 0 < rest < data.world_size
+            return SizedLoader(
+                lambda: self._full_pass(steps * joins_last), length=steps + (rest > 0) - joins_last
+            )
         count = (
             EVAL_BATCHES if self._eval_batches is None else check_index(self._eval_batches, "eval_batches")
         )
-        steps, step_rows = -(-count // data.world_size), data.batch_size * data.world_size
-        for rows in meta.epoch_sizes("val")[:1]:
-            if self._eval_batches is None or rows < steps * step_rows:
-                return SizedLoader(lambda: data.full_pass("val"), length=-(-rows // step_rows))
+        steps = -(-count // data.world_size)
         return SizedLoader(lambda: data.eval_batches("val", steps * data.world_size), length=steps)
 
+    def _full_pass(self, joined_at: int) -> Iterator[Batch]:
+        """A batch that is only a filler would have a mean loss of NaN, so it joins the one before it."""
+        for number, batch in enumerate(batches := self.data.full_pass("val"), 1):
+            last = next(batches) if number == joined_at else None
+            yield {name: torch.cat([batch[name], last[name]]) for name in batch} if last else batch
+
     def _follows_epochs(self) -> bool:
-        """A Trainer with only `max_steps` keeps one endless epoch, which any `val_check_interval` fits."""
-        counts_epochs = self.trainer and (
-            self.trainer.max_steps == -1 or (self.trainer.max_epochs or 0) > 0
-        )
+        """A Trainer that counts steps or time keeps one endless epoch, which any interval fits."""
+        counts_epochs = self.trainer and self.trainer.max_steps == -1 and (self.trainer.max_epochs or 0) > 0
         return bool(counts_epochs and not self._batches_per_epoch and self.data.epoch() is not None)
 
+    def _current_progress(self) -> list[int]:
+        """Until a checkpoint's loops are restored, Lightning's epoch is 0, and so is behind ours."""
+        epoch = self.trainer.current_epoch if self.trainer else 0
+        return self._progress if self._progress[0] >= epoch else [epoch, 0, int(self.data.epoch() or 0) + 1]
+
     def _train_batches(self) -> Iterator[Batch]:
-        for batch in self.data:
-            epoch = self.trainer.current_epoch if self.trainer else 0
-            self._progress = [epoch, 1 + self._progress[1] * (self._progress[0] == epoch)]
+        follows_epochs = self._follows_epochs()
+        while True:
+            epoch, done, goal = self._current_progress()
+            batch = self.data.get_batch()
+            self._progress = [epoch, done + 1, goal * follows_epochs]
             yield batch

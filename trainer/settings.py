@@ -60,7 +60,7 @@ class TrainSettings(Settings):
     )
     max_steps: int = Field(700, ge=1, description="Optimizer steps in all.")
     epochs: float | None = Field(
-        None, gt=0, description="In place of `max_steps`. Each ends with an evaluation and a checkpoint."
+        None, gt=0, description="Train for so many, unless you also set a `max_steps` that is sooner."
     )
     batch_size: int | None = Field(
         None,

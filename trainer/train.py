@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..common.errors import ConfigError
 from ..common.format.meta import Meta
+from ..common.format.migrations import migrate_state
 from ..common.format.stream import digest
 from ..common.signals import uninterrupted
 from ..consumer import Batch, DatasetConsumer, Stream
@@ -75,15 +76,17 @@ def train(
 
 
 def _default_out(name: str, meta: Meta) -> Path:
-    """Return `out/<name>-<fingerprint>`, and link it to a run that format 1 began under another name.
+    """Return `out/<name>-<fingerprint>`, or else a run that format 1 began under another name.
 
     That took the producer's name for the config, and always had the sizes in the fingerprint.
     """
     own = Path("out", f"{name}-{meta.fingerprint[:8]}")
-    for former in (f"{n}-{digest(meta.filing)[:8]}" for n in (name, meta.name)):
-        if (own.parent / former / CHECKPOINT).exists():
-            with suppress(FileExistsError):
-                own.symlink_to(former)
+    for config in (name, meta.name):
+        former = own.with_name(f"{config}-{digest(meta.filing)[:8]}")
+        if (former / CHECKPOINT).exists() and (config == name or not own.exists()):
+            with suppress(FileExistsError):  # The link finds the run after the sizes have changed.
+                own.symlink_to(former.name)
+            return former
     return own
 
 
@@ -110,6 +113,11 @@ class Training:
             self.restore(checkpoint)
         if self.settings.epochs:
             steps = self.step + data.batches_until(self.settings.epochs)
+            steps = (
+                min(steps, self.settings.max_steps)
+                if "max_steps" in self.settings.model_fields_set
+                else steps
+            )
             self.settings = self.settings.model_copy(update={"max_steps": steps})
         self.data_state = data.state_dict()
         run.forget_after(self.step)
@@ -262,6 +270,10 @@ class Training:
             is_derived = key == "max_steps" and self.settings.epochs
             if old.get(key, value) != value and self.data.rank == 0 and not is_derived:
                 log.info("train.%s was %s in the checkpoint, and is now %s", key, old[key], value)
+        if (
+            size := migrate_state(checkpoint["data"])["batch_size"]
+        ) != self.data.batch_size and self.data.rank == 0:
+            log.info("The batch size was %d in the checkpoint, and is now %d", size, self.data.batch_size)
         self.task.load_state_dict(checkpoint["model"])
         self.optimizer.load_state_dict(checkpoint["optimizer"])
         if self.curriculum and checkpoint["curriculum"]:

@@ -38,8 +38,16 @@ class Source(Settings):
 
 
 class Change(Settings):
-    at_batch: int = Field(ge=0, description="The first batch with these weights.")
+    at_batch: int | None = Field(
+        None, ge=0, description="The first batch with these weights, at the config's size."
+    )
+    at_row: int | None = Field(None, ge=0, description="Or the first row.")
     weights: dict[str, NonNegativeFloat] = Field(description="By name. A source that is left out gets 0.")
+
+    def first_row(self, batch_size: int) -> int:
+        if (self.at_batch is None) == (self.at_row is None):
+            raise ValueError("each entry of a schedule needs either at_batch or at_row")
+        return (self.at_batch or 0) * batch_size + (self.at_row or 0)
 
     def shares(self, names: Sequence[str]) -> list[int]:
         if unknown := sorted(self.weights.keys() - set(names)):
@@ -79,7 +87,9 @@ class Mixture(DataProviderBase):
         sources: Annotated[tuple[Source, ...], NOT_CONTENT] = Field(
             min_length=1, description="Tables with a `name`, a `weight` (1) and a stream's settings."
         )
-        schedule: tuple[Change, ...] = Field((), description="Tables with `at_batch` and `weights`.")
+        schedule: tuple[Change, ...] = Field(
+            (), description="Tables with `at_batch` or `at_row`, and `weights`."
+        )
 
         @field_validator("sources", mode="before")
         @classmethod
@@ -99,13 +109,15 @@ class Mixture(DataProviderBase):
 
         def phases(self, steered: Sequence[Change]) -> list[tuple[int, list[int]]]:
             """Return the first row and the shares of each stretch of `train`."""
-            for changes in (self.schedule, steered):
-                if any(a.at_batch >= b.at_batch for a, b in pairwise(changes)):
-                    raise ValueError("a schedule's at_batch values must rise")
             weights = {source.name: source.weight for source in self.sources}
-            own = [Change(at_batch=0, weights=weights), *self.schedule]
-            own = [change for change in own if not steered or change.at_batch < steered[0].at_batch]
-            return [(c.at_batch * self.batch_size, c.shares(list(weights))) for c in (*own, *steered)]
+            own, given = (
+                [(change.first_row(self.batch_size), change.shares(list(weights))) for change in changes]
+                for changes in (self.schedule, steered)
+            )
+            if any(a >= b for phases in (own, given) for (a, _), (b, _) in pairwise(phases)):
+                raise ValueError("a schedule's at_batch or at_row values must rise")
+            own = [(0, Change(weights=weights).shares(list(weights))), *own]
+            return [phase for phase in own if not given or phase[0] < given[0][0]] + given
 
     config: Config
 

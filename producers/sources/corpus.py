@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ...common.errors import CorpusError
 from ...common.format.meta import IGNORE_INDEX
 from ...common.format.stream import digest
+from ...common.protocol.directory import check_split
 from ..base import DataProviderBase
 from .cache import Store, StoreWriter, open_store
 from .contents import corpus_hashes
@@ -152,7 +153,7 @@ class FileProvider(DataProviderBase):
 
     def text_of(self, split: str, at_least: int = 1) -> Text:
         """Return a split, for the steps. Raises `CorpusError` if it has fewer than `at_least` tokens."""
-        text = self.corpus.splits[split]
+        text = self.corpus.splits[check_split(split, list(self.corpus.splits))]
         if len(text.tokens) < at_least:
             raise CorpusError(
                 f"the {split} split has {len(text.tokens):,} tokens, but block_size = "

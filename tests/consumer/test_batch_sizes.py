@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TINY_MODEL, config, indexes, metrics, plain, provider_for, rows_at, until
+from support import TESTS, TINY_MODEL, config, indexes, metrics, plain, provider_for, rows_at, until
 
 from batchspool.common.protocol.cursors import Share
 from batchspool.consumer import StreamMismatchError
@@ -167,3 +167,14 @@ def test_reference_trainer_resumes_its_epochs_at_other_sizes(finished, tmp_path)
     assert "has no epochs" in finished(
         "run", "char_diffusion", "--set=train.epochs=1", *TINY_MODEL, fails=True
     )
+
+
+def test_mixture_steered_at_a_row_skips_and_repeats_nothing_at_another_batch_size(producer, consumer):
+    producer(config("mixture", each={"provider": f"{TESTS}/providers.py:InOrder"}, sources=[{}, {}]))
+    data = consumer(batch_size=7)
+    batches = [data.get_batch() for _ in range(3)]
+    data.steer({"schedule": [{"at_row": data.row(), "weights": {"1": 1}}]})
+    batches += [data.get_batch() for _ in range(3)]
+    rows, sources = (torch.cat([batch[name] for batch in batches]) for name in ("row", "source"))
+    assert rows[sources == 0].tolist() == list(range(10))
+    assert rows[sources == 1].tolist() == list(range(32))

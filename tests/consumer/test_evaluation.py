@@ -206,6 +206,10 @@ class Recording(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
+def as_inputs(batch):
+    return {"row": batch["row"], "labels": batch["y"]}
+
+
 def test_hugging_face_trainer_counts_saves_and_evaluates_by_true_epochs(producer, consumer, tmp_path):
     producer(config("Epochal"))
     seen = []
@@ -219,7 +223,7 @@ def test_hugging_face_trainer_counts_saves_and_evaluates_by_true_epochs(producer
             Recording(seen),
             arguments,
             data=consumer(batch_size=size),
-            inputs=lambda b: {"row": b["row"], "labels": b["y"]},
+            inputs=as_inputs,
         )
         trainer.train(resume_from_checkpoint=checkpoint)
         assert trainer.state.train_batch_size == size
@@ -238,20 +242,83 @@ def test_hugging_face_trainer_counts_saves_and_evaluates_by_true_epochs(producer
     }
 
 
+def test_hugging_face_trainer_keeps_to_its_epochs_with_shared_arguments_and_a_warm_up(
+    producer, consumer, tmp_path
+):
+    producer(config("Epochal"))
+    arguments = transformers.TrainingArguments(str(tmp_path), num_train_epochs=2, use_cpu=True)
+    for first, later, rows in [(4, 4, 48), (1, 10, 51), (10, 3, 46)]:
+        data, seen = consumer(batch_size=first), []
+
+        class Resize(transformers.TrainerCallback):
+            def on_step_begin(self, args, state, control, data=data, later=later, **kwargs):
+                data.set_batch_size(later)
+
+        QueueTrainer(Recording(seen), arguments, data=data, inputs=as_inputs, callbacks=[Resize]).train()
+        assert seen == list(range(rows))
+
+
+QUIET = {"accelerator": "cpu", "logger": False, "limit_val_batches": 0}
+
+
+class StopAt(lightning.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_train_batch_end(self, trainer, *arguments):
+        trainer.should_stop |= trainer.global_step == self.step
+
+
 @pytest.mark.parametrize(("stop_at", "by_step"), [(3, True), (6, True), (8, True), (12, True), (12, False)])
 def test_lightnings_epochs_are_the_streams_across_a_resume_at_another_size(
     producer, queue, tmp_path, stop_at, by_step
 ):
     producer(config("Epochal"))
-    seen, options = [], {"accelerator": "cpu", "logger": False, "max_epochs": 4, "limit_val_batches": 0}
     saving = lightning.pytorch.callbacks.ModelCheckpoint(
         tmp_path, "a", every_n_train_steps=stop_at if by_step else None
     )
-    lightning.Trainer(max_steps=stop_at, callbacks=[saving], **options).fit(
-        Recording(seen), QueueDataModule(queue, batch_size=4)
-    )
-    second = lightning.Trainer(enable_checkpointing=False, **options)
+    first = lightning.Trainer(max_epochs=4, callbacks=[saving, StopAt(stop_at)], **QUIET)
+    first.fit(Recording(seen := []), QueueDataModule(queue, batch_size=4))
+    second = lightning.Trainer(max_epochs=4, enable_checkpointing=False, **QUIET)
     second.fit(Recording(seen), QueueDataModule(queue, batch_size=3), ckpt_path=tmp_path / "a.ckpt")
     assert [row for _, row in seen] == list(range(len(seen)))
     assert 92 <= len(seen) < 95
     assert all(epoch == row // 23 or (epoch + 1 == row // 23 and row % 23 < 3) for epoch, row in seen)
+
+
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_lightning_counts_whole_epochs_after_a_run_that_counted_steps(
+    producer, queue, tmp_path, from_checkpoint
+):
+    producer(config("Epochal"))
+    data, options = QueueDataModule(queue, batch_size=1), QUIET | {"enable_checkpointing": False}
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "a", every_n_train_steps=50)
+    lightning.Trainer(max_steps=50, max_epochs=1, callbacks=[saving], **QUIET).fit(
+        Recording(seen := []), data
+    )
+    checkpoint = tmp_path / "a.ckpt" if from_checkpoint else None
+    lightning.Trainer(max_epochs=3, **options).fit(Recording(seen), data, ckpt_path=checkpoint)
+    assert seen == [(max(row // 23 - 2, 0), row) for row in range(5 * 23)]
+
+
+def test_lightning_never_gets_a_batch_of_only_a_filler_if_each_rank_has_a_row(producer, queue, cleanup):
+    producer(config("Epochal"))
+    rows = []
+    for rank in range(5):
+        (module := QueueDataModule(queue, rank=rank, world_size=5, batch_size=2)).setup("validate")
+        cleanup.callback(module.teardown, "validate")
+        batches = list(loader := module.val_dataloader())
+        assert [len(batch["row"]) for batch in batches] == [2, 3]
+        assert len(loader) == 2
+        rows += [row for batch in batches for row in batch["row"][~batch["is_filler"]].tolist()]
+    assert sorted(rows) == list(range(23))
+
+
+def test_fillers_reach_neither_the_loss_nor_the_metrics_whatever_the_labels(
+    producer, command, tmp_path, chat_model
+):
+    producer(config("Epochal", count=7))
+    arguments = (sys.executable, TESTS / "evaluated.py", "regression", chat_model, 3)
+    for started in [command(*arguments, env=env | {"CUDA_VISIBLE_DEVICES": ""}) for env in ranks(3)]:
+        started.succeeds()
+    assert json.loads((tmp_path / "losses.json").read_text()) == [[pytest.approx(3), list(range(7))]] * 3

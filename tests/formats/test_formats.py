@@ -3,6 +3,7 @@
 import json
 import pickle
 import shutil
+from pathlib import Path
 
 import misread
 import pytest
@@ -140,3 +141,20 @@ def test_run_that_format_1_named_by_its_sizes_is_found(finished, tmp_path):
     assert "Resuming after step 2" in finished(
         "run", *options, "--set=train.max_steps=3", "--set=batch_size=5"
     )
+    # A run of another size that has a directory of its own keeps it.
+    (link,) = filter(Path.is_symlink, (tmp_path / "out").iterdir())
+    settings = stream_of(load_config(STORED / "causal.toml")).settings | {
+        "batch_size": 7,
+        "batches_per_file": 4,
+    }
+    finished(
+        "run",
+        *options,
+        "--set=batch_size=7",
+        "--set=train.max_steps=1",
+        f"--out=out/causal-{digest(settings)[:8]}",
+    )
+    assert "Resuming after step 1" in finished(
+        "run", *options, "--set=batch_size=7", "--set=train.max_steps=2"
+    )
+    assert metrics(link)[-1]["step"] == 3

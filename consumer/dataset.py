@@ -28,6 +28,7 @@ from .session import QueueSession
 from .state import check_controls, check_index, parse_state
 
 ENDLESS_EPOCH = 2**53
+_WORLD: Any = dist.distributed_c10d._world if dist.is_available() else None
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 
 
@@ -145,7 +146,8 @@ class DatasetConsumer:
 
     def get_batch(self, split: str = "train") -> Batch:
         """Return this rank's next batch, blocking for it. The tensors are the caller's to change."""
-        if self._unconfirmed_place and dist.is_initialized():
+        # What dist.is_initialized() looks at. Its three calls would add a sixth to the wait for a batch.
+        if self._unconfirmed_place and _WORLD._default_pg is not None:
             self._check_usable()
         position = self._positions.get(split)
         prefetcher = position.prefetcher if position else None

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from support import ROOT, TESTS, config, ranks, rows_of, take
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from batchspool.consumer import DatasetConsumer, call_model
 from batchspool.consumer.hugging_face import QueueTrainer
@@ -133,13 +134,13 @@ def test_consumer_given_straight_to_lightning_resumes_with_the_next_batch(produc
 @pytest.mark.parametrize("options", [{}, {"world_size": 2}])
 @pytest.mark.parametrize("taken", [0, 1])
 def test_consumer_made_before_the_ranks_started_refuses_to_give_them_all_the_same_batches(
-    producer, consumer, monkeypatch, taken, options
+    producer, consumer, cleanup, taken, options
 ):
     producer(config())
     data = consumer(**options)
     take(data, taken)
-    for name, answer in [("is_initialized", True), ("get_rank", 1), ("get_world_size", 2)]:
-        monkeypatch.setattr(torch.distributed, name, lambda answer=answer: answer)
+    torch.distributed.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    cleanup.callback(torch.distributed.destroy_process_group)
     with pytest.raises(ConfigError, match="created before torch.distributed started"):
         data.get_batch()
 

@@ -100,10 +100,12 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
 
     def get_train_dataloader(self) -> Loader[Mapping[str, Any]]:
         self._train_batch_size = self.args.per_device_train_batch_size = self.data.batch_size
-        # Given an endless loader, the Trainer would take one more step of a run that has finished.
-        return Loader(
-            lambda: map(self._inputs, self.data if self.state.global_step < self.state.max_steps else ())
-        )
+        return Loader(self._train_inputs)
+
+    def _train_inputs(self) -> Iterator[Mapping[str, Any]]:
+        """Given an endless loader, the Trainer would take one more step of a run that has finished."""
+        is_finished = self.is_in_train and self.state.global_step >= self.state.max_steps
+        return map(self._inputs, () if is_finished else self.data)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         if eval_dataset is not None and eval_dataset is not self.data:

@@ -68,9 +68,13 @@ def select(
         stages: (rows,): with several selectors, the number of each row's.
     """
     count = len(rows.tokens)
-    picked, t = np.zeros(rows.tokens.shape, np.bool_), np.ones(count, np.float32)
-    for number, selector in enumerate([selectors] if isinstance(selectors, Selector) else selectors):
-        own = np.flatnonzero((np.zeros(count) if stages is None else stages) == number)
+    selectors = [selectors] if isinstance(selectors, Selector) else selectors
+    stages = np.zeros(count, np.int8) if stages is None else stages
+    if stages.shape != (count,) or stages.min() < 0 or stages.max() >= len(selectors):
+        raise ProviderError(f"select needs a stage for each row, from 0 to {len(selectors) - 1}")
+    picked, t = np.empty(rows.tokens.shape, np.bool_), np.ones(count, np.float32)
+    for number, selector in enumerate(selectors):
+        own = np.flatnonzero(stages == number)
         if len(own) == count:  # Nothing to gather or scatter.
             picked, t[:] = _picks(selector, rows, rng, vocabulary)
         elif len(own):

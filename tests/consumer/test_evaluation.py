@@ -226,7 +226,9 @@ def test_hugging_face_trainer_counts_saves_and_evaluates_by_true_epochs(producer
             inputs=as_inputs,
         )
         trainer.train(resume_from_checkpoint=checkpoint)
-        assert trainer.state.train_batch_size == size
+        assert (
+            trainer.state.train_batch_size == len(next(iter(trainer.get_train_dataloader()))["row"]) == size
+        )
         return [
             (log["step"], round(23 * log["epoch"]))
             for log in trainer.state.log_history

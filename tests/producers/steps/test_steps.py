@@ -72,6 +72,7 @@ def test_misuse_of_a_step_is_named_before_a_kernel_runs():
     for misuse, message in [
         (lambda: steps.cut_windows(text, [-1], 4), "starts from 0"),
         (lambda: steps.pack(text, plan, [plan.rows]), "row numbers below"),
+        (lambda: steps.select(rows, steps.Diffusion(), rng, VOCABULARY, np.ones(1, int)), "from 0 to 0"),
         (lambda: steps.label(rows), "Call `select` first"),
         (lambda: steps.corrupt(rows, rng, steps.Vocabulary(100)), "needs_tokens"),
         (lambda: steps.next_tokens(steps.pack(text, plan, [0]), text), "cut from the text"),

@@ -60,10 +60,8 @@ class QueueDataModule(lightning.LightningDataModule):  # type: ignore[misc, name
         self.load_state_dict(self._state)  # A second `fit` goes on where the first stopped.
         if stage == "fit":
             self._progress = [-1, 0, 0]  # Lightning counts afresh, unless it goes on to load a checkpoint.
-        if (
-            stage == "fit" and self._follows_epochs()
-        ):  # Their lengths differ, so Lightning must ask for each.
-            self.trainer.reload_dataloaders_every_n_epochs = 1
+            if self._follows_epochs():  # Their lengths differ, so Lightning must ask for each.
+                self.trainer.reload_dataloaders_every_n_epochs = 1
 
     def teardown(self, stage: str) -> None:
         self._state, self._open = self.state_dict(), False

@@ -27,7 +27,8 @@ from .prefetch import Position, Prefetcher
 from .session import QueueSession
 from .state import check_controls, check_index, parse_state
 
-ENDLESS_EPOCH = 2**53
+ENDLESS_EPOCH = 2**33
+"""In batches. For many more, the time left would overflow the `timedelta` in Lightning's progress bar."""
 _WORLD: Any = dist.distributed_c10d._world if dist.is_available() else None
 _LIGHTNING = ("lightning", "lightning_fabric", "pytorch_lightning")
 

@@ -1,6 +1,7 @@
 import json
 import re
 import sys
+from datetime import timedelta
 
 import lightning
 import pytest
@@ -115,6 +116,13 @@ def test_lightning_checkpoint_taken_after_validating_keeps_the_position(producer
         Recording(seen), QueueDataModule(queue), ckpt_path=tmp_path / "a.ckpt"
     )
     assert seen == [0, 1, 2, 3, 4]
+
+
+def test_lightnings_progress_bar_can_show_the_time_left_in_an_endless_epoch(producer, queue, cleanup):
+    producer(config())
+    (module := QueueDataModule(queue)).setup("fit")
+    cleanup.callback(module.teardown, "fit")
+    assert timedelta(hours=len(module.train_dataloader())).days > 10**8  # Even at an hour a step.
 
 
 def test_consumer_given_straight_to_lightning_resumes_with_the_next_batch(producer, consumer, tmp_path):

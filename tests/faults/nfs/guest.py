@@ -46,7 +46,7 @@ def clients(options):
     mounts = [Path(f"/mnt/{options}-{number}") for number in range(2)]
     source = "/" if "vers=4" in options else EXPORT
     for mount in mounts:
-        # -i leaves out mount.nfs, which would start the lock monitor that this server is to lack.
+        # -i leaves out mount.nfs, which would start services that the guest does not need.
         sh(f"mkdir {mount}")
         sh(f"mount -i -t nfs -o {options},addr=127.0.0.1,nosharecache 127.0.0.1:{source} {mount}")
     (EXPORT / options).mkdir()
@@ -95,7 +95,6 @@ def check_caches(one, other):
     assert QueueDir(other / "late").exists(), "the root stayed missing"
     with (one / "file").open("wb") as file:
         locks = "work" if lock(file) else "fail"
-    print(subprocess.getoutput("grep ' nfs' /proc/mounts | tail -n 1; rpcinfo -p | grep status"))
     return f"listings are fresh, a missing root is {'' if was_stale else 'not '}remembered, locks {locks}"
 
 

@@ -153,7 +153,7 @@ class DatasetConsumer:
         position = self._positions.get(split)
         prefetcher = position.prefetcher if position else None
         if prefetcher is None or self._pid != os.getpid():
-            prefetcher = self._begin(check_split(split))
+            prefetcher = self._begin(split)
         try:
             return prefetcher.take()
         except Exception as error:
@@ -245,11 +245,9 @@ class DatasetConsumer:
         if check_index(index, "index") and row:
             raise ConfigError("give seek an index or a row, not both")
         if index and not (self._batch_size or self._session.meta):
-            self._positions[check_split(split)].sought = int(index)
+            self._positions[split].sought = int(index)
         else:
-            self._jump(
-                check_split(split), check_index(int(index) * self.batch_size if index else row, "row")
-            )
+            self._jump(split, check_index(int(index) * self.batch_size if index else row, "row"))
 
     def steer(self, controls: Mapping[str, Any]) -> None:
         """Build `train` batches with these controls from the next one on. Call it on every rank."""

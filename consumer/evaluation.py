@@ -49,10 +49,9 @@ def rows_in(epochs: float, sizes: Sequence[int]) -> int:
 
 def evaluation_rows(meta: Meta, batches: int | None) -> int:
     """Return the size of a validation set of at most `batches` of the stream's, with no row twice."""
-    epoch = meta.epoch_sizes("val")[:1]
-    if batches is None:
-        return epoch[0] if epoch else EVAL_BATCHES * meta.batch_size
-    return min([check_index(batches, "eval_batches") * meta.batch_size, *epoch])
+    if batches is None and (sizes := meta.epoch_sizes("val")):
+        return sizes[0]
+    return meta.validation_rows(EVAL_BATCHES if batches is None else check_index(batches, "eval_batches"))
 
 
 def plan_pass(rows: int, size: int, rank: int, world_size: int) -> list[tuple[Share, int, int]]:

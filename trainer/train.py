@@ -168,7 +168,8 @@ class Training:
         return batch
 
     def take_step(self) -> None:
-        asked, epoch = time.perf_counter(), self.data.epoch()
+        epoch = self.whole_epochs()
+        asked = time.perf_counter()
         batch = self.stopping.together(self.next_batch)
         self.meter.wait_s += time.perf_counter() - asked
         self.meter.tokens += batch[self.task.needs_fields[0]].numel() * self.data.world_size
@@ -185,7 +186,7 @@ class Training:
         with uninterrupted():
             self.optimizer.step()
             self.step += 1
-            self.ends_epoch = bool(self.settings.epochs) and int(self.data.epoch() or 0) > int(epoch or 0)
+            self.ends_epoch = self.whole_epochs() > epoch
             self.data_state, self.unreported_loss = self.data.state_dict(), loss.detach()
 
     def report(self, display: Display) -> None:
@@ -225,6 +226,10 @@ class Training:
             own = self.stopping.together(lambda: [self.task.measure(self.task.prepare(b)) for b in batches])
         self.task.train()
         return self.task.summarize([sums for share in gather(own) for sums in share])
+
+    def whole_epochs(self) -> int:
+        """Always 0 in a run that counts steps, which need not work the epoch out at each."""
+        return int(self.data.epoch() or 0) if self.settings.epochs else 0
 
     def is_due(self, every: int) -> bool:
         return self.step % every == 0 or self.step == self.settings.max_steps
@@ -291,7 +296,7 @@ def validation_rows(meta: Meta, settings: TrainSettings) -> int:
         "eval_rows" in settings.model_fields_set or "eval_batches" not in settings.model_fields_set
     ):
         return min(epoch[0], settings.eval_rows or epoch[0])
-    return min([settings.eval_batches * meta.batch_size, *epoch]) * ("val" in meta.split_names)
+    return meta.validation_rows(settings.eval_batches) * ("val" in meta.split_names)
 
 
 def has_bf16(device: torch.device) -> bool:

@@ -108,6 +108,10 @@ class Meta:
                 return sizes if all(type(rows) is int and rows > 0 for rows in sizes) else []
         return []
 
+    def validation_rows(self, batches: int) -> int:
+        """Return the rows in so many batches of `val`, but no more than an epoch, so none comes twice."""
+        return min([batches * self.batch_size, *self.epoch_sizes("val")[:1]])
+
     def tag(self, controls: Mapping[str, Any]) -> str:
         """Return the part of a file's name that ties it to this stream and to controls."""
         return digest([digest(self.filing), controls])[:12]

@@ -57,8 +57,8 @@ lint: env-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@mkdir -p .venv/typed && ln -sfn ../.. .venv/typed/batchspool
-	cd .venv/typed && ../bin/mypy --config-file ../../pyproject.toml -m batchspool.__main__ \
-	    $(addprefix -p batchspool.,cli common consumer packing producers trainer)
+	cd .venv/typed && ../bin/mypy --config-file ../../pyproject.toml -m batchspool -m batchspool.__main__ \
+	    $(addprefix -p batchspool.,cli common consumer loader packing producers trainer)
 
 bench: env-bench
 	$(BIN)/python -m benchmarks $(call option,CORPUS,--corpus=) $(ARGS)

@@ -20,7 +20,7 @@ from . import options
 
 WAITING_SHARE = 0.05
 BUSY_SHARE = 0.6
-_STREAM_KEYS = ("name", "provider", "fingerprint", "batch_size", "block_size", "batches_per_file")
+_STREAM_KEYS = ("name", "provider", "fingerprint", "batch_size", "block_size", "batches_per_file", "collated")
 
 
 def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
@@ -107,9 +107,10 @@ def status_lines(status: dict[str, Any]) -> list[str]:
     stream = status["stream"]
     lines = [f"queue     {status['queue']}", "stream    none yet"]
     if stream:
+        shape = str(stream["batch_size"]) + f" x {stream['block_size']}" * (not stream["collated"])
         lines[1] = (
             f"stream    {stream['name']} ({stream['provider']}, {stream['fingerprint'][:8]}), batches of "
-            f"{stream['batch_size']} x {stream['block_size']}, {stream['batches_per_file']} a file"
+            f"{shape}, {stream['batches_per_file']} a file"
         )
     for split, backlog in status["splits"].items():
         indexes = backlog["file_indexes"]

@@ -35,3 +35,7 @@ class QueueTimeoutError(QueueError, TimeoutError):
 
 class DamagedFileError(QueueError):
     """A file in the queue does not hold what its name promises."""
+
+
+class ExampleError(ProviderError):
+    """A dataset or its collator raised. The message has the example's index and the traceback."""

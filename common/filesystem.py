@@ -22,7 +22,7 @@ def cache_root() -> Path:
     return Path(os.environ.get("BATCHSPOOL_CACHE") or default).expanduser().absolute()
 
 
-def lock(file: IO[Any], *, shared: bool = False, wait: bool = False) -> bool | None:
+def lock(file: IO[Any] | int, *, shared: bool = False, wait: bool = False) -> bool | None:
     """Lock an open file until it is closed. On NFS an exclusive lock needs it open for writing.
 
     Returns True if the lock is now held, False if someone else holds it, and None if locks do not work.

@@ -15,14 +15,14 @@ from pydantic_core import from_json, to_json
 from torch.utils.data import get_worker_info
 
 from ..common.errors import ConfigError, ControlsError, QueueError
-from ..common.format.files import reuse_large_buffers
+from ..common.format.memory import reuse_large_buffers
 from ..common.format.meta import Meta
 from ..common.format.migrations import STATE_VERSION
 from ..common.format.stream import Stream
 from ..common.protocol.cursors import ENDLESS, Share
 from ..common.protocol.directory import QueueDir, check_split
 from .device import Batch, Device
-from .evaluation import epoch_sizes, epochs_in, mark_fillers, plan_pass, rows_in
+from .evaluation import epoch_sizes, epochs_in, mark_fillers, mark_whole, plan_pass, rows_in
 from .prefetch import Position, Prefetcher
 from .session import QueueSession
 from .state import check_controls, check_index, parse_state
@@ -48,6 +48,8 @@ class DatasetConsumer:
         stream: The only stream to accept, from `batchspool.producers.stream_of(config)`.
     """
 
+    _steered = "train"
+
     def __init__(
         self,
         queue: str | os.PathLike[str] = "queue",
@@ -60,7 +62,7 @@ class DatasetConsumer:
         expect: Mapping[str, Any] | None = None,
         stream: Stream | None = None,
     ) -> None:
-        self.rank, self.world_size = _place(rank, world_size)
+        self.rank, self.world_size = place_of(rank, world_size)
         if rank is None and (worker := get_worker_info()) and worker.num_workers > 1:
             raise ConfigError(
                 f"this DatasetConsumer is in one of a DataLoader's {worker.num_workers} workers, which "
@@ -84,7 +86,7 @@ class DatasetConsumer:
         self._evaluations: set[Prefetcher] = set()
         self._anchored: set[str] = set()
         self._first_use: float | None = None
-        self._finalizer = weakref.finalize(
+        self._finalizer: weakref.finalize[Any, Any] = weakref.finalize(
             self, _close, self._pid, self._session, self._positions, self._evaluations
         )
         reuse_large_buffers()
@@ -140,6 +142,11 @@ class DatasetConsumer:
         No row is skipped or repeated, so this can warm the batch size up during a run.
         """
         self._check_usable()
+        if self._session.meta and self._meta.collated and size != self._meta.batch_size:
+            raise ConfigError(
+                "this stream's batches are collated or vary in shape, so they cannot be cut into others. Set "
+                "batch_size in the producer's config."
+            )
         if check_index(size, "batch_size", 1) != self._batch_size:
             self._batch_size = int(size)
             for split in self._positions:
@@ -169,7 +176,7 @@ class DatasetConsumer:
         they can reduce or gather after each. The last may be short, and may end in one row that only evens
         the ranks out. Each batch has one more field, `is_filler`, of shape (rows,), which is true for that
         row. Its labels are -100, if they are signed integers. Sum the loss and count the labels, since a
-        batch may have none.
+        batch may have none. If the stream's batches cannot be cut, a filler is a whole batch.
 
         Args:
             rows: Go through the split's first `rows` instead. That also works if it has no epochs.
@@ -179,8 +186,18 @@ class DatasetConsumer:
         """
         check_split(split, self._meta.split_names)
         rows = epoch_sizes(self._meta, split)[0] if rows is None else check_index(rows, "rows")
+        if self._meta.collated:
+            return self._pass_over_batches(split, -(-rows // self.batch_size))
         parts = plan_pass(rows, self.batch_size, self.rank, self.world_size)
         return (mark_fillers(batch, real, self._meta) for batch, real in self._evaluate(split, parts))
+
+    def _pass_over_batches(self, split: str, count: int) -> Iterator[Batch]:
+        """Whole batches cannot be dealt out by rows, so a rank that has one too few takes a whole filler."""
+        steps = -(-count // self.world_size)
+        share = self._share(0)._replace(stop=steps * self.world_size * self.batch_size)
+        for step, (batch, _) in enumerate(self._evaluate(split, [(share, steps, 0)])):
+            is_real = step * self.world_size + self.rank < count
+            yield mark_whole(batch, is_real, count % self.world_size == 0, self._meta)
 
     def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
         """Yield this rank's share of batches 0 to `count - 1`. The saved state does not change.
@@ -255,7 +272,7 @@ class DatasetConsumer:
         controls = check_controls(controls)
         if controls != self._controls:
             self._controls = controls
-            self._restart("train")
+            self._restart(self._steered)
 
     def state_dict(self, *, ahead: int = 0) -> dict[str, Any]:
         """Return the position after the batches handed out: small, JSON-able, the same on every rank.
@@ -321,7 +338,7 @@ class DatasetConsumer:
 
     def _begin(self, split: str) -> Prefetcher:
         self._check_usable()
-        controls = self._controls if split == "train" else {}
+        controls = self._controls if split == self._steered else {}
         prefetcher = self._open(split, self._share(self.row(split)), controls)
         self._positions[split].prefetcher = prefetcher
         return prefetcher
@@ -346,7 +363,7 @@ class DatasetConsumer:
         if not self._finalizer.alive:
             raise QueueError("the consumer was closed")
         if self._unconfirmed_place and dist.is_initialized():
-            if _place(*self._unconfirmed_place) != (self.rank, self.world_size):
+            if place_of(*self._unconfirmed_place) != (self.rank, self.world_size):
                 raise ConfigError(
                     "this DatasetConsumer was created before torch.distributed started, so ranks would get "
                     "the same batches. Create it afterwards, or give it rank and world_size."
@@ -365,7 +382,8 @@ def _close(
         session.close()
 
 
-def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+def place_of(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """Return both, by default torch.distributed's, or else those in the environment."""
     if dist.is_available() and dist.is_initialized():
         default_rank, default_size = dist.get_rank(), dist.get_world_size()
     else:

@@ -1,13 +1,18 @@
 """From a file's narrow tensors on the host to one batch on the trainer's device."""
 
+from collections import namedtuple
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from ..common.errors import ConfigError
+from ..common.format.collated import StoredBatch
+from ..common.format.memory import LARGE_BYTES
 from ..common.format.schema import INTEGERS, Field
+from ..common.format.trees import Label
 
 Batch = dict[str, torch.Tensor]
 
@@ -20,7 +25,7 @@ _WITHOUT_DOUBLES = {torch.float64: torch.float32, torch.complex128: torch.comple
 class Column(NamedTuple):
     name: str
     convert: Callable[[torch.Tensor], torch.Tensor]
-    """Returns one of `batches` on the device and in the field's dtype, sharing no memory with it."""
+    """Returns one of `batches` on the device and in the field's dtype, sharing no memory with the others."""
     batches: Sequence[torch.Tensor]
 
 
@@ -44,6 +49,13 @@ class Device:
             for field, own in zip(fields, batches, strict=True)
         ]
 
+    def unpack(self, stored: StoredBatch) -> Any:
+        """Return a whole batch, with its arrays as tensors and its special containers as plain ones."""
+        return stored.unpack(self.move, plain_container)
+
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if self._kind == "cpu" else self._converter(tensor, tensor.dtype)(tensor)
+
     def _converter(
         self, stored: torch.Tensor, wanted: torch.dtype
     ) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -53,6 +65,8 @@ class Device:
             return lambda batch: batch.to(_WITHOUT_DOUBLES[wanted]).to(self.device)
         if self._kind != "cpu":
             return lambda batch: batch.to(self.device).to(wanted)
+        if len(stored) == 1 and stored.dtype == wanted and stored.nbytes >= LARGE_BYTES:
+            return lambda batch: batch
         if stored.shape[1:].numel() > SERIAL_ELEMENTS and wanted in INTEGERS:
             return partial(_copy_on_one_thread, dtype=wanted)
         if stored.dtype == wanted:
@@ -62,11 +76,30 @@ class Device:
 
     def _to_cuda(self, batch: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         with torch.cuda.device(self.device):  # Lest pinning wake GPU 0.
-            pinned = torch.empty(batch.shape, dtype=batch.dtype, device="cpu", pin_memory=True)
-        pinned.view(torch.uint8).numpy()[...] = batch.view(torch.uint8).numpy()
+            pinned = pinned_copy(batch)
         # Two steps, so that the narrow bytes cross the bus. Both are queued on the current stream, and
         # torch does not reuse pinned memory before the copies from it have finished.
         return pinned.to(self.device, non_blocking=True).to(dtype)
+
+
+def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+    if tensor.numel():
+        pinned.view(-1).view(torch.uint8).numpy()[...] = tensor.view(-1).view(torch.uint8).numpy()
+    return pinned
+
+
+def plain_container(label: Label, fields: dict[Any, Any]) -> Any:
+    """Return a stored container without its class: a namedtuple of the same fields, or else a dict."""
+    if label.kind == "numpy":
+        array = np.array(fields["values"], fields["dtype"])
+        return array if label.name == "ndarray" else array[()]
+    return _namedtuple(label.name, *fields)(*fields.values()) if label.kind == "namedtuple" else fields
+
+
+@lru_cache(maxsize=256)
+def _namedtuple(name: str, *fields: str) -> Any:
+    return namedtuple(name.rpartition(".")[2], fields, rename=True)
 
 
 def _copy_on_one_thread(batch: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

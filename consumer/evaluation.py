@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
@@ -80,6 +81,23 @@ def mark_fillers(batch: Batch, real: int, meta: Meta) -> Batch:
         if role in blanks and batch[name].dtype.is_signed and not batch[name].is_floating_point():
             batch[name][real:] = blanks[role]
     return batch | {FILLER: torch.arange(len(first), device=first.device) >= real}
+
+
+def mark_whole(batch: Any, is_real: bool, is_even: bool, meta: Meta) -> Any:
+    """Mark a batch that cannot be cut. Only a dict has room for the mark, which is needed unless `is_even`."""
+    if not isinstance(batch, dict):
+        if is_even:
+            return batch
+        raise ConfigError(
+            f"the batches do not divide among the ranks, and a {type(batch).__name__} cannot be marked as a "
+            "filler. Collate into a dict, or use eval_batches."
+        )
+    tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim}
+    roles = {name: role for name, role in meta.field_roles.items() if name in tensors}
+    tensors = tensors or {"": torch.empty(1)}
+    first = next(iter(tensors.values()))
+    marked = mark_fillers(tensors, len(first) * is_real, replace(meta, field_roles=roles))
+    return batch | {FILLER: marked[FILLER]}
 
 
 class Loader(Generic[T]):

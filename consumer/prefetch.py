@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ..common.errors import ConfigError, DamagedFileError, QueueError
+from ..common.errors import ConfigError, DamagedFileError, ExampleError, QueueError
 from ..common.filesystem import remove
+from ..common.format.collated import ERROR, StoredBatch
 from ..common.format.files import FileFormat, join_rows
 from ..common.protocol.cursors import Share
 from ..common.protocol.directory import GONE, Backoff, FileId
@@ -34,12 +35,14 @@ class Chunk(NamedTuple):
     first: int
     last: int
     columns: list[Column]
+    whole: tuple[StoredBatch, ...]
+    """In place of the columns, if the file's batches cannot be cut."""
     file: FileId
     rest: Share
     """What is left to read after the file."""
 
 
-_NO_CHUNK = Chunk(0, -1, [], FileId("", 0, ""), Share(0))
+_NO_CHUNK = Chunk(0, -1, [], (), FileId("", 0, ""), Share(0))
 
 
 class Prefetcher:
@@ -49,8 +52,12 @@ class Prefetcher:
         self, session: QueueSession, device: Device, split: str, share: Share, controls: Mapping[str, Any]
     ) -> None:
         self.share, self.taken = share, 0
+        self.note: Mapping[str, Any] = {}
+        """What came with the last whole batch."""
         self._session, self._device, self._pace = session, device, session.pace
         self._format, self._rows_per_file = FileFormat.of(session.bind()), session.bind().rows_per_file
+        if session.bind().collated:
+            self._check_uncut("this stream's batches")
         self._cursor, self._entry = session.open_cursor(split, share, controls)
         self._unread, self._batches_read = share, 0
         self._pieces: list[list[torch.Tensor]] = []  # Of a batch that is not yet whole, file by file.
@@ -75,8 +82,11 @@ class Prefetcher:
         number = self.taken
         if number > self._chunk.last:
             self._chunk = self._await_chunk()
-        first, last, columns, _, _ = self._chunk
-        batch = {name: convert(batches[number - first]) for name, convert, batches in columns}
+        first, last, columns, whole, _, _ = self._chunk
+        if whole:
+            batch = self._unpack(whole[number - first])
+        else:
+            batch = {name: convert(batches[number - first]) for name, convert, batches in columns}
         self.taken = number + 1
         self._pace.batches += 1
         if number == last:
@@ -92,6 +102,24 @@ class Prefetcher:
         self._chunks.clear()
         if not keep_cursor:
             self._session.close_cursor(self._entry)
+
+    def _unpack(self, stored: StoredBatch) -> Batch:
+        self.note = stored.note
+        if ERROR in stored.note:  # Its cause may pass, so asking again builds the file again.
+            self._error = ExampleError(stored.note[ERROR])
+            remove(self._session.queue.path(self._chunk.file))
+            raise self._error
+        batch: Batch = self._device.unpack(stored)
+        return batch
+
+    def _check_uncut(self, subject: str) -> None:
+        size, share = self._format.batch_size, self.share
+        if share.size != size or share.start % size:
+            raise ConfigError(
+                f"{subject} are collated or vary in shape, so they cannot be cut into others. The consumer "
+                f"must take the stream's batch_size, {size}, from a row that is a multiple of it, and it "
+                f"asked for {share.size} from row {share.start}. Set batch_size in the producer's config."
+            )
 
     def _next_file(self) -> FileId:
         return FileId(self._cursor.split, self._unread.start // self._rows_per_file, self._cursor.tag)
@@ -168,7 +196,7 @@ class Prefetcher:
         self._listed.remove(file.name)
         first_row = file.file_idx * self._rows_per_file
         try:
-            tensors = self._format.read(queue.path(file), file, self._rows_within(first_row))
+            read = self._format.read(queue.path(file), file, self._rows_within(first_row))
         except DamagedFileError as error:
             self._discard(file, error)
             return False
@@ -177,12 +205,17 @@ class Prefetcher:
                 return False
             raise
         self._failures = 0
-        self._session.counts.update(files_read=1, bytes_read=sum(tensor.nbytes for tensor in tensors))
-        first, columns = self._batches_read, self._cut(tensors)
-        self._batches_read += len(columns[0].batches) if columns else 0
+        first, columns, whole = self._batches_read, list[Column](), read if isinstance(read, tuple) else ()
+        if isinstance(read, tuple):
+            self._check_uncut(f"the batches in {file}")
+            size = sum(len(batch.data) + len(batch.opcodes) for batch in read)
+        else:
+            size, columns = sum(tensor.nbytes for tensor in read), self._cut(read)
+        self._session.counts.update(files_read=1, bytes_read=size)
+        self._batches_read += len(columns[0].batches if columns else whole)
         rest = self._unread.after(first_row + self._rows_per_file)
         with self._changed:
-            self._chunks.append(Chunk(first, self._batches_read - 1, columns, file, rest))
+            self._chunks.append(Chunk(first, self._batches_read - 1, columns, whole, file, rest))
             self._unread = rest
             self._changed.notify()
         return True

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,6 +41,8 @@ class QueueSession:
         self._named = stream
         self._saved: SavedState | None = None
         self._serials = itertools.count()
+        self.watch: Callable[[], None] = lambda: None
+        """Called during waits, by whoever runs this queue's producers. It raises if they have given up."""
         try:
             queue.prepare()
         except OSError as error:
@@ -92,7 +94,7 @@ class QueueSession:
                 entry.show(".".join(map(str, [next(self._serials), *(file or ())])))
 
         try:
-            yield WaitMonitor(self.queue, self.roster, self.meta, file, self._timeout_s, remind)
+            yield WaitMonitor(self.queue, self.roster, self.meta, file, self._timeout_s, remind, self.watch)
         finally:
             entry.close()
 

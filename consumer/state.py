@@ -40,7 +40,8 @@ class SavedState(Settings):
         """Return why this state cannot go on with a stream, if it cannot."""
         ours, theirs = dict(self.stream), served.stream
         for key in SIZES if served.size_independent else ():
-            ours.pop(key, None)
+            if key not in theirs:
+                ours.pop(key, None)
         if self.format_version == 1:  # Mending how files are read has changed some settings.
             for key, former in served.format_1_stream.items():
                 if key in theirs and former in (None, ours.get(key)):

@@ -19,7 +19,7 @@ REPEAT_S = 60.0
 class WaitMonitor:
     """One wait, for `file` or, without one, for the stream's description.
 
-    `remind` tells the producers of it.
+    `remind` tells the producers of it, and `watch` may end it by raising.
     """
 
     def __init__(
@@ -30,8 +30,9 @@ class WaitMonitor:
         file: FileId | None,
         timeout_s: float | None,
         remind: Callable[[FileId | None], None],
+        watch: Callable[[], None],
     ) -> None:
-        self._queue, self._roster, self._meta = queue, roster, meta
+        self._queue, self._roster, self._meta, self._watch = queue, roster, meta, watch
         self._file, self._timeout_s, self._remind = file, timeout_s, remind
         self._started = self._producer_seen = self._said_at = self._check_at = time.monotonic()
         self._remind_at, self._explain_at = self._started + 0.15, self._started + QUIET_S
@@ -46,6 +47,7 @@ class WaitMonitor:
         now = time.monotonic()
         if now < self._check_at:
             return False
+        self._watch()
         waited_s = now - self._started
         self._check_at = now + min(max(waited_s, 0.1), 1)
         producers = [peer for peer in self._roster.look().values() if peer.alive and not peer.is_trainer]

@@ -1,13 +1,14 @@
 """The producer's side of the queue: providers say what a batch is, and `produce` serves it."""
 
 from ..common.config import load_config
-from ..common.errors import BatchspoolError, ConfigError, CorpusError, ProviderError
+from ..common.errors import BatchspoolError, ConfigError, CorpusError, ExampleError, ProviderError
 from . import steps
 from .base import DataProviderBase, FileRequest
 from .builtin.byte_words import ByteWords
 from .builtin.causal_lm import CausalLM
 from .builtin.char_diffusion import CharDiffusion
 from .builtin.chat_sft import ChatSFT
+from .builtin.dataset import DatasetProvider
 from .builtin.fim import FillInTheMiddle
 from .builtin.mixture import Mixture
 from .fingerprint import NOT_CONTENT
@@ -20,7 +21,8 @@ from .steps.selection import Selection, Selector
 Windows = Rows
 
 BUILT_IN.update(
-    (cls.type_name, cls) for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture)
+    (cls.type_name, cls)
+    for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture, DatasetProvider)
 )
 
 __all__ = [
@@ -34,6 +36,7 @@ __all__ = [
     "CorpusError",
     "CorpusProvider",
     "DataProviderBase",
+    "ExampleError",
     "FileRequest",
     "FillInTheMiddle",
     "Mixture",

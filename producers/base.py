@@ -5,7 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -16,13 +16,24 @@ from pydantic import ByteSize, Field, ValidationInfo, field_validator
 from ..common.config import Settings, folder_of, locate_all, validate
 from ..common.errors import ConfigError, CorpusError, ProviderError
 from ..common.format import schema as schemas
-from ..common.format.files import MAX_FILE_BYTES
+from ..common.format.collated import PackedBatches
+from ..common.format.files import Contents, Tensors
+from ..common.format.memory import MAX_FILE_BYTES, check_file_size
 from ..common.format.meta import ROLES, usual_roles
 from ..common.format.stream import SIZES, Stream, differences
 from ..common.protocol.directory import SPLITS, check_split
-from .columns import Columns, Value, as_values, check_file_size, complete_schema
+from .collating import conform, cut_batches, refuse_other_size
+from .columns import Columns, NotRows, Value, as_values, complete_schema
 from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
+
+USUAL_BATCHES = 100
+USUAL_FILE_BYTES = 16 << 20
+"""A file whose size is left to us holds at most these, or else one batch."""
+REMEDY = (
+    "Draw from the `rng` that you are given, and keep no iterator, counter or generator between calls. To "
+    "go through data in order, define sample_file and take the rows from request.first_row on."
+)
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,12 @@ class DataProviderBase:
         seed: int = Field(0, ge=0, description="Another seed gives another stream.")
         batch_size: int = Field(16, ge=1, description="Rows in a batch, for each rank.")
         block_size: int = Field(1024, ge=1, description="Tokens in a row.")
-        batches_per_file: int = Field(100, ge=1, le=1_000_000, description="Batches in a queue file.")
+        batches_per_file: int = Field(
+            USUAL_BATCHES,
+            ge=1,
+            le=1_000_000,
+            description="Batches in a queue file. Unless you set it, large or slow batches get fewer.",
+        )
         max_backlog_files: Annotated[int, NOT_CONTENT] = Field(
             8, ge=1, le=10_000, description="Files kept ready for each trainer and split."
         )
@@ -84,6 +100,11 @@ class DataProviderBase:
         def rows_per_file(self) -> int:
             return self.batches_per_file * self.batch_size
 
+        @property
+        def leaves_file_size_open(self) -> bool:
+            is_given = "batches_per_file" in self.model_fields_set
+            return not is_given and self.batches_per_file == USUAL_BATCHES
+
         @field_validator("*")
         @classmethod
         def _locate_paths(cls, value: Any, info: ValidationInfo) -> Any:
@@ -96,10 +117,18 @@ class DataProviderBase:
     """Set it if `sample_file` makes each row from its number alone, as with `steps.epoch_order`. A run then
     resumes exactly after `batch_size` or `batches_per_file` has changed. Subclasses do not inherit it."""
 
+    collated: bool = False
+    """Whether batches are stored whole, so that consumers cannot cut others. It is found out from the first
+    file. Set it if lists are to stay lists, or if a field's type or presence varies."""
+
+    is_known_pure: ClassVar[bool] = False
+    """For a built-in whose files follow their address by design, and cost too much for further checks."""
+
     config: Config
     _has_built = False
+    _first_keys: list[Any] | None = None
     _content_at_start: dict[str, Any] | None = None
-    _last_file: tuple[tuple[str, int, str], dict[str, torch.Tensor]] | None = None
+    _last_file: tuple[tuple[str, int, str], Contents] | None = None
 
     def __init__(self, config: Config | None = None, /, **settings: Any) -> None:
         if config is not None and settings:
@@ -125,12 +154,20 @@ class DataProviderBase:
         """Return builtin values for `meta.pkl`. `batch_schema` is inferred if it is absent."""
         return {}
 
-    def sample_batch(self, split: str, rng: np.random.Generator) -> Mapping[str, Any]:
-        """Return arrays or tensors of `batch_size` rows, drawing only from `rng`."""
+    def sample_batch(self, split: str, rng: np.random.Generator) -> Any:
+        """Return one batch, drawing only from `rng`.
+
+        A flat dict of arrays or tensors with `batch_size` rows of one shape is stored narrow, and consumers
+        can cut other batches from it. Any other nesting of tensors, arrays, strings, numbers and None is
+        stored whole.
+        """
         raise ProviderError(f"{type(self).__name__} must define sample_batch or sample_file")
 
-    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
-        """Return arrays or tensors of `request.rows` rows. By default, batches from `sample_batch`."""
+    def sample_file(self, request: FileRequest) -> Any:
+        """Return a dict whose fields have `request.rows` rows, or else a list or an iterator of batches.
+
+        By default, the rows of batches from `sample_batch`.
+        """
         batches = [
             {name: _copy(value) for name, value in batch.items()} for batch in self._batches(request)
         ]
@@ -160,6 +197,18 @@ class DataProviderBase:
         """Return the content settings that a state of format 1 has another value for. None matches any."""
         return {}
 
+    def why_not_reproducible(self, differing: list[str]) -> str:
+        """Return the message for a first file that gave other values when it was built again."""
+        return (
+            f"{type(self).__name__} is not reproducible: building the same file twice gave different values "
+            f"in {differing}, so a resumed run would see other data. {REMEDY} If only rounding differs, as "
+            "with a model on a GPU, set `reproducible = False` on the class."
+        )
+
+    def backlog_bytes(self, file_bytes: int) -> int:
+        """Return `max_backlog_bytes`, or its default for files of this size."""
+        return int(self.config.max_backlog_bytes or max(2**31, 3 * file_bytes))
+
     def loaded_stream(self) -> Stream:
         """Name the stream that this provider has loaded, or raise if its files have changed since."""
         stream, before = self.stream(self.config), self._content_at_start
@@ -179,6 +228,10 @@ class DataProviderBase:
     @cached_property
     def fields(self) -> list[schemas.Field]:
         """The batch schema. Fields that `build_meta` does not declare are added by the first build."""
+        return self._declared_fields
+
+    @cached_property
+    def _declared_fields(self) -> list[schemas.Field]:
         entries = self.own_meta.get("batch_schema", [])
         try:
             return schemas.parse_schema(entries)
@@ -191,7 +244,7 @@ class DataProviderBase:
     @property
     def field_roles(self) -> dict[str, str]:
         """What each field is for: as `build_meta` says, or else by the usual names."""
-        names = [field.name for field in self.fields]
+        names = self._first_keys or [] if self.collated else [field.name for field in self.fields]
         roles = self.own_meta.get("field_roles", usual_roles(names))
         is_sound = isinstance(roles, dict) and roles.keys() <= {*names}
         if not is_sound or len(ROLES.keys() & map(str, roles.values())) < len(roles):
@@ -201,73 +254,129 @@ class DataProviderBase:
             )
         return dict(roles)
 
-    def build_file(
-        self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None
-    ) -> dict[str, torch.Tensor]:
-        """Return a file's tensors in their stored types. This reseeds the global generators."""
-        if not self._has_built:
-            self._check_size(split)
-        tensors = self.build_rows(self._request(split, file_idx, controls or {}))
-        self._has_built = True
-        return tensors
+    @cached_property
+    def file_batches(self) -> int:
+        """The batches in each file: the config's `batches_per_file`, or fewer if that was left open.
 
-    def build_rows(self, request: FileRequest) -> dict[str, torch.Tensor]:
+        Rows that depend on the file keep the usual number wherever it fits a file, since saved states rely
+        on it. Otherwise only bytes count here, so that every process finds the same number.
+        """
+        config, usual = self.config, self.config.batches_per_file
+        widest = config.rows_per_file * sum(math.prod(f.shape) * f.dtype.itemsize for f in self.fields)
+        if 0 < widest <= MAX_FILE_BYTES or (self._is_batchwise and not config.leaves_file_size_open):
+            return usual
+        try:
+            size = size_of(self.build_first("train"))
+        except Exception:  # It may take only whole files. A real fault shows when one is built.
+            if self._is_batchwise:
+                raise
+            return usual
+        if config.leaves_file_size_open and (self.collated or usual * size > MAX_FILE_BYTES):
+            return max(1, min(usual, USUAL_FILE_BYTES // max(size, 1)))
+        check_file_size(usual * size)  # Before memory is asked for it all.
+        return usual
+
+    def build_file(self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None) -> Contents:
+        """Return a file's tensors in their stored types, or its batches. This reseeds the global generators."""
+        contents = self._build(split, file_idx, controls or {}, self.file_batches)
+        self._has_built = True
+        return contents
+
+    def build_first(self, split: str) -> Contents:
+        """Return what a first file of one batch would hold."""
+        return self._build(split, 0, {}, 1)
+
+    def _build(self, split: str, file_idx: int, controls: Mapping[str, Any], count: int) -> Contents:
+        """Try rows first. Whatever does not fit them is built again, and stored as whole batches."""
+        address, self._last_file = (split, file_idx, controls, count), None
+        if not self.collated:
+            try:
+                return self.build_rows(self._request(*address))
+            except NotRows:
+                if not self._has_built:
+                    self.fields = self._declared_fields
+                    sampled = self._sampled(self._request(split, file_idx, controls, USUAL_BATCHES))
+                    if self._is_batchwise:
+                        refuse_other_size(sampled, self.config.batch_size)
+                    self.collated = True
+        return self.build_batches(self._request(*address))
+
+    def build_batches(self, request: FileRequest) -> PackedBatches:
+        """Return the batches of a request, each stored whole."""
+        packed = PackedBatches(self._whole_batches(request), request.rows // self.config.batch_size)
+        if self._first_keys is None:
+            first = packed[0].unpack()
+            self._first_keys = list(first) if isinstance(first, dict) else []
+        return packed
+
+    def build_rows(self, request: FileRequest) -> Tensors:
         """Return the rows of a request, checked and in their stored types."""
         self._last_file = None  # A provider may build every file in the same buffers.
-        if type(self).sample_file is DataProviderBase.sample_file:
+        if self._is_batchwise:
             method, parts = "sample_batch", self._batches(request)
         else:
             method = "sample_file"
             parts = iter([as_values(self.sample_file(request), request.rows, method)])
         first = next(parts)
         # A subclass may add fields to those that its base has declared.
-        fields = self.fields if self._has_built else complete_schema(self.fields, first)
+        fields = self.fields if self._has_built else complete_schema(self._declared_fields, first)
         columns = Columns(fields, request.rows, method)
         for part in itertools.chain([first], parts):
             columns.add(part)
         self.fields = fields
         return columns.tensors()
 
-    def batch(
-        self, split: str, index: int, controls: Mapping[str, Any] | None = None
-    ) -> dict[str, torch.Tensor]:
+    def batch(self, split: str, index: int, controls: Mapping[str, Any] | None = None) -> Any:
         """Return one batch as a consumer would receive it, with no queue. The last file is kept."""
         if index < 0:
             raise ConfigError(f"a batch index is at least 0, not {index}")
-        file_idx, within = divmod(index, self.config.batches_per_file)
-        address = (split, file_idx, json.dumps(dict(controls or {})))
-        if self._last_file is None or self._last_file[0] != address:
-            with global_generators_kept():
+        with global_generators_kept():
+            file_idx, within = divmod(index, self.file_batches)
+            address = (split, file_idx, json.dumps(dict(controls or {})))
+            if self._last_file is None or self._last_file[0] != address:
                 self._last_file = (address, self.build_file(split, file_idx, controls))
-        tensors = self._last_file[1]
+        contents = self._last_file[1]
+        if isinstance(contents, PackedBatches):
+            return contents[within].unpack()
         rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)
-        return {f.name: tensors[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
+        return {f.name: contents[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
 
-    def _check_size(self, split: str) -> None:
-        """If a file could be past the limit, judge that by one batch, before memory is asked for it all."""
-        config = self.config
-        widest = config.rows_per_file * sum(math.prod(f.shape) * f.dtype.itemsize for f in self.fields)
-        if type(self).sample_file is DataProviderBase.sample_file or 0 < widest <= MAX_FILE_BYTES:
-            return
-        try:
-            batch = self.build_rows(replace(self._request(split, 0, {}), rows=config.batch_size))
-        except Exception:  # It may take only whole files. A real fault shows when one is built.
-            return
-        check_file_size(config.batches_per_file * sum(t.nbytes for t in batch.values()))
-
-    def _request(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> FileRequest:
-        rows, rng = (
-            self.config.rows_per_file,
-            seed_all(self.config.seed, check_split(split, self.split_names), file_idx),
-        )
+    def _request(
+        self, split: str, file_idx: int, controls: Mapping[str, Any], batches: int | None = None
+    ) -> FileRequest:
+        rows = (batches or self.file_batches) * self.config.batch_size
+        rng = seed_all(self.config.seed, check_split(split, self.split_names), file_idx)
         return FileRequest(split, file_idx, rows, file_idx * rows, rng, controls, self.config.seed)
 
-    def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:
-        if type(self).sample_file is DataProviderBase.sample_file:
+    @property
+    def _is_batchwise(self) -> bool:
+        return type(self).sample_file is DataProviderBase.sample_file
+
+    def _whole_batches(self, request: FileRequest) -> Iterator[Any]:
+        size = self.config.batch_size
+        if self._is_batchwise:
+            method, batches = "sample_batch", self._sampled(request)
+        else:
+            method, batches = "sample_file", cut_batches(self.sample_file(request), request.rows, size)
+        return (conform(batch, self._declared_fields, self.fields, size, method) for batch in batches)
+
+    def _sampled(self, request: FileRequest) -> Iterator[Any]:
+        if self._is_batchwise:
             request.accept_controls()
         for _ in range(0, request.rows, self.config.batch_size):
-            batch = self.sample_batch(request.split, request.rng)
-            yield as_values(batch, self.config.batch_size, "sample_batch")
+            yield self.sample_batch(request.split, request.rng)
+
+    def _batches(self, request: FileRequest) -> Iterator[dict[str, Value]]:
+        return (
+            as_values(batch, self.config.batch_size, "sample_batch") for batch in self._sampled(request)
+        )
+
+
+def size_of(contents: Contents) -> int:
+    """Return the bytes that a file's contents take."""
+    return (
+        contents.nbytes if isinstance(contents, PackedBatches) else sum(t.nbytes for t in contents.values())
+    )
 
 
 def _copy(value: Value) -> Value:

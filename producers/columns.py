@@ -10,44 +10,40 @@ import torch
 from numpy.typing import NDArray
 
 from ..common.errors import ProviderError
-from ..common.format.files import MAX_FILE_BYTES
-from ..common.format.schema import INTEGERS, SIGNED, Field, narrowest
+from ..common.format.memory import check_file_size
+from ..common.format.schema import INTEGERS, SIGNED, Field, narrowest, numpy_dtype
 from ..common.kernels import Ints, kernel
 
 Value = NDArray[Any] | torch.Tensor
 _INT64 = np.dtype(np.int64)
 
 
-@cache
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
-    try:
-        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
-    except TypeError:  # bfloat16 and the 8-bit floats.
-        return None
+class NotRows(ProviderError):
+    """A batch is not a flat dict of numbers in rows of one shape. It may still be stored whole."""
 
 
 def as_values(result: object, rows: int, method: str) -> dict[str, Value]:
     """Return a provider's result as arrays of `rows` rows, or as tensors if NumPy lacks their type."""
     if not isinstance(result, Mapping) or not result:
         found = "an empty one" if isinstance(result, Mapping) else type(result).__name__
-        raise ProviderError(f"{method} must return a dict of arrays or tensors, not {found}")
+        raise NotRows(f"{method} must return a dict of arrays or tensors, not {found}")
     values: dict[str, Value] = {}
     for name, value in result.items():
         if type(name) is not str:
-            raise ProviderError(f"{method} must name its fields with strings, not {name!r}")
+            raise NotRows(f"{method} must name its fields with strings, not {name!r}")
         if isinstance(value, torch.Tensor):
-            value = value.numpy(force=True) if _numpy_dtype(value.dtype) else value.detach().cpu()
+            value = value.numpy(force=True) if numpy_dtype(value.dtype) else value.detach().cpu()
         else:
             try:
                 value = np.asarray(value)
-            except ValueError:
-                raise ProviderError(
+            except (ValueError, TypeError):
+                raise NotRows(
                     f"{method} returned rows of different lengths in {name!r}. Pad them to one length."
                 ) from None
             if value.dtype.kind not in "biufc":
-                raise ProviderError(f"{method} returned {value.dtype} in {name!r}; fields hold numbers")
+                raise NotRows(f"{method} returned {value.dtype} in {name!r}; fields hold numbers")
         if value.shape[:1] != (rows,) or 0 in value.shape:
-            raise ProviderError(
+            raise NotRows(
                 f"{method} returned {name!r} with shape {tuple(value.shape)}, "
                 f"but every field needs {rows} rows, none of them empty"
             )
@@ -85,7 +81,8 @@ class Columns:
         if values.keys() != self._columns.keys():
             raise ProviderError(
                 f"{self._method} returned the fields {list(values)}, but the stream has "
-                f"{list(self._columns)}. Every batch of every split needs the same fields."
+                f"{list(self._columns)}. Every batch of every split needs the same fields, unless the class "
+                "sets `collated = True`."
             )
         size = 0
         for name, column in self._columns.items():
@@ -96,26 +93,18 @@ class Columns:
         return {name: column.tensor() for name, column in self._columns.items()}
 
 
-def check_file_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise ProviderError(
-            f"a queue file would take at least {size:,} bytes, and the limit is {MAX_FILE_BYTES:,}. "
-            "Lower batches_per_file."
-        )
-
-
 class _Column:
     def __init__(self, field: Field, rows: int, method: str) -> None:
         self.field, self._method = field, method
         self.data: NDArray[Any] = np.empty(0)
         self._shape, self._filled = (rows, *field.shape), 0
-        self._dtype = _numpy_dtype(field.dtype)
+        self._dtype = numpy_dtype(field.dtype)
         self._low = self._high = 0
 
     def add(self, value: Value, other_bytes: int) -> None:
         """`other_bytes` is what the fields before this one take in the file."""
         if value.shape[1:] != self.field.shape:
-            raise self._mismatch(f"rows of shape {tuple(value.shape[1:])}", self.field.shape)
+            raise NotRows(*self._mismatch(f"rows of shape {tuple(value.shape[1:])}", self.field.shape).args)
         if self._filled and self.field.dtype == torch.int64 and value.dtype == _INT64:
             # The usual batch after the first: one pass, instead of one each for min, max and the copy.
             target = self.data[self._filled : self._filled + len(value)]
@@ -169,7 +158,7 @@ class _Column:
     def _mismatch(self, found: object, wanted: object) -> ProviderError:
         return ProviderError(
             f"{self._method} returned {found} in {self.field.name!r}, but the stream has {wanted} "
-            "there. Every batch of every split needs the same shapes and types."
+            "there. A field keeps its type, and also its shape if batch_schema declares it."
         )
 
 

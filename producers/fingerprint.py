@@ -6,6 +6,7 @@ A setting at its default is left out, so that a provider can gain settings and k
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
+from types import FunctionType
 from typing import Any, ClassVar
 
 import xxhash
@@ -80,10 +81,10 @@ def _parts(value: Any) -> Iterator[Any]:
             yield from _parts(item)
 
 
-def classes_of(provider: type, config: BaseModel) -> frozenset[type]:
-    """Return a provider's class, and those of the settings, selectors and sources in its config."""
-    parts = [part for part in _parts(config) if isinstance(part, BaseModel | type)]
-    return frozenset([provider, *(part if isinstance(part, type) else type(part) for part in parts)])
+def classes_of(provider: type, config: BaseModel) -> frozenset[Any]:
+    """Return a provider's class, those of the settings, selectors and sources in its config, and its functions."""
+    parts = [part for part in _parts(config) if isinstance(part, BaseModel) or callable(part)]
+    return frozenset([provider, *(p if isinstance(p, type | FunctionType) else type(p) for p in parts)])
 
 
 def code_files(provider: type, config: BaseModel) -> set[Path]:
@@ -97,7 +98,7 @@ def code_hash(provider: type, config: BaseModel) -> str:
 
 
 @cache
-def _code_hash(classes: frozenset[type]) -> str:
+def _code_hash(classes: frozenset[Any]) -> str:
     return digest([_own_code(), _hashes(source_files(classes))])
 
 

@@ -1,4 +1,4 @@
-"""Find the class that a config names: a built-in name, `module:Class` or `file.py:Class`."""
+"""Find the class or function that a config names: a built-in name, `module:Class` or `file.py:Class`."""
 
 import ast
 import importlib
@@ -6,10 +6,10 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..common.config import locate, suggest
 from ..common.errors import ConfigError
@@ -28,13 +28,7 @@ def find_class(spec: str, base: type[T], built_in: Mapping[str, type[T]], folder
             f"{spec!r} is not built in. {suggest(spec, list(built_in))} "
             "Name a class of your own as file.py:Class or module:Class."
         )
-    path = locate(source, folder) if source.endswith(".py") else None
-    if path and not path.is_file():
-        raise ConfigError(f"{spec!r} names the file {path}, which does not exist")
-    try:
-        module = _run_file(path) if path else _import(source, folder)
-    except Exception as error:
-        raise ConfigError(f"cannot import {source}:\n{users_traceback(error)}") from error
+    module = _load(source, spec, folder)
     found = getattr(module, name, None)
     if not (isinstance(found, type) and issubclass(found, base)):
         offered = [
@@ -45,6 +39,28 @@ def find_class(spec: str, base: type[T], built_in: Mapping[str, type[T]], folder
         hint = suggest(name, offered) if offered else ""
         raise ConfigError(f"{source} has no subclass of {base.__name__} called {name!r}. {hint}")
     return found
+
+
+def find_function(spec: str, folder: Path | None) -> Callable[..., Any]:
+    """Return what `file.py:name` or `module:name` names, which must be callable."""
+    source, _, name = spec.rpartition(":")
+    if not source:
+        raise ConfigError(f"name a function as file.py:function or module:function, not {spec!r}")
+    offered = {key: value for key, value in vars(_load(source, spec, folder)).items() if callable(value)}
+    if name not in offered:
+        raise ConfigError(f"{source} has no function called {name!r}. {suggest(name, list(offered))}")
+    function: Callable[..., Any] = offered[name]
+    return function
+
+
+def _load(source: str, spec: str, folder: Path | None) -> ModuleType:
+    path = locate(source, folder) if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise ConfigError(f"{spec!r} names the file {path}, which does not exist")
+    try:
+        return _run_file(path) if path else _import(source, folder)
+    except Exception as error:
+        raise ConfigError(f"cannot import {source}:\n{users_traceback(error)}") from error
 
 
 def _search(folder: Path) -> None:
@@ -74,14 +90,14 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def users_classes(classes: Iterable[type]) -> set[type]:
-    """Return those of `classes` and their bases that are not ours, pydantic's or Python's."""
+def users_classes(classes: Iterable[Any]) -> set[Any]:
+    """Return those of `classes` and their bases that are not ours, pydantic's or Python's. Functions too."""
     others = {"batchspool", "pydantic", *sys.stdlib_module_names}
-    bases = {base for cls in classes for base in cls.__mro__}
+    bases = {base for cls in classes for base in getattr(cls, "__mro__", [cls])}
     return {base for base in bases if base.__module__.partition(".")[0] not in others}
 
 
-def source_files(classes: Iterable[type]) -> set[Path]:
+def source_files(classes: Iterable[Any]) -> set[Path]:
     """Return the users' files that define `classes`, and the modules beside them that they import."""
     pending = set()
     for base in users_classes(classes):

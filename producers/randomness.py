@@ -27,13 +27,18 @@ def seed_all(seed: int, purpose: str, index: int) -> np.random.Generator:
     """Return the generator of one file, and seed the global ones for providers that use those."""
     sequence = seed_sequence(seed, purpose, index)
     words = sequence.generate_state(12)[8:]  # PCG64 takes the first eight.
-    value = int.from_bytes(words.tobytes(), "little")
+    seed_globals(int.from_bytes(words.tobytes(), "little"))
+    return np.random.Generator(np.random.PCG64(sequence))
+
+
+def seed_globals(value: int) -> None:
+    """Seed the generators of `random`, NumPy and torch with 128 bits."""
     random.seed(value)
+    words = np.frombuffer(value.to_bytes(16, "little"), np.uint32)
     np.random.seed(words[::-1].copy())  # noqa: NPY002  (The same words would repeat `random`.)
     torch.default_generator.manual_seed(value % 2**63)  # torch.manual_seed costs 80 us more.
     if _has_cuda():
         torch.cuda.manual_seed_all(value % 2**63)
-    return np.random.Generator(np.random.PCG64(sequence))
 
 
 @contextmanager

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from ..common.config import Config, validate
 from ..common.errors import BatchspoolError, ConfigError, ControlsError, ProviderError
+from ..common.format.files import Contents
 from ..common.format.stream import Stream
 from .base import DataProviderBase
 from .plugins import find_class, users_traceback
@@ -21,6 +20,8 @@ def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Co
     """Return a config's provider class and its checked settings. No data is read."""
     values = dict(config.stream)
     spec = values.pop("provider", None)
+    if isinstance(spec, type) and issubclass(spec, DataProviderBase):
+        return spec, validate(spec.Config, values, folders=config.folders)
     if not isinstance(spec, str):
         raise ConfigError(
             f'bad config: {config.name} needs a line such as provider = "char_diffusion" '
@@ -61,9 +62,7 @@ def wrap_provider_errors(provider: type, activity: str) -> Iterator[None]:
         raise ProviderError(message) from error
 
 
-def build(
-    provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]
-) -> dict[str, torch.Tensor]:
+def build(provider: DataProviderBase, split: str, file_idx: int, controls: Mapping[str, Any]) -> Contents:
     """Build a file, and say of any failure whether the controls or the provider are at fault."""
     with wrap_provider_errors(type(provider), f"on {split} file {file_idx}"):
         try:

@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "packing": {"common"},
     "producers": {"common", "packing"},
     "consumer": {"common"},
+    "loader": {"common", "producers", "consumer"},
     "trainer": {"common", "packing", "consumer"},
     "cli": {"common", "packing", "producers", "consumer", "trainer"},
 }

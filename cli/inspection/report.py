@@ -1,8 +1,10 @@
 """Describe one batch and the file around it, from a queue file or from a config with no queue."""
 
 import json
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,22 @@ from numpy.typing import NDArray
 
 from ...common.config import Config
 from ...common.errors import ConfigError, DamagedFileError
+from ...common.format.collated import PackedBatches
 from ...common.format.files import FileFormat
 from ...common.format.meta import by_role, read_meta, usual_roles
 from ...common.format.text import TextCodec
+from ...common.format.trees import CLASS
 from ...common.protocol.directory import FileId, QueueDir
-from ...producers.registry import build, load_provider
+from ...producers.registry import build, load_provider, wrap_provider_errors
 from .marks import Arrays, Kind, mark
 
 MAX_TOKENS = 1 << 23
 """Statistics cover the file up to this many slots."""
 PICTURE_ROWS = 32
+MAX_PARTS = 100
+_SHORT = reprlib.Repr()
+_SHORT.maxlist = _SHORT.maxtuple = 32
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 @dataclass(frozen=True)
@@ -48,26 +56,35 @@ def inspect_config(
     config: Config, split: str, index: int, controls: Mapping[str, Any], shown_rows: int
 ) -> Inspection:
     provider = load_provider(config)
-    file_idx = index // provider.config.batches_per_file
-    tensors = build(provider, split, file_idx, controls)
+    with wrap_provider_errors(type(provider), "on its first batch"):
+        if provider.collated and provider.is_size_independent(provider.config):
+            provider.file_batches = 1  # Each may be slow.
+        file_idx = index // provider.file_batches
+    contents = build(provider, split, file_idx, controls)
     metadata = {
         "fingerprint": provider.loaded_stream().fingerprint,
         "controls": dict(controls),
         "split": split,
         "file_idx": file_idx,
-        "num_batches": provider.config.batches_per_file,
+        "num_batches": provider.file_batches,
         "batch_size": provider.config.batch_size,
     }
     meta = provider.own_meta | {"batch_schema": [field.describe() for field in provider.fields]}
     meta["field_roles"] = provider.field_roles
-    return _inspect(config.name, tensors, metadata, meta, index, shown_rows)
+    if isinstance(contents, PackedBatches):
+        stored = contents[index % len(contents)]
+        batch = stored.unpack(record=lambda label, fields: {CLASS: label, **fields})
+        return _inspect_whole(config.name, batch, metadata | stored.note, meta, index, shown_rows)
+    return _inspect(config.name, contents, metadata, meta, index, shown_rows)
 
 
 def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
     """Text and checksums need the `meta.pkl` of the queue that the file is in."""
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
-        tensors, metadata = dict(loaded["tensors"]), dict(loaded["metadata"])
+        batches, metadata = loaded.get("batches"), dict(loaded["metadata"])
+        tensors = {} if batches else dict(loaded["tensors"])
+        notes = metadata.pop("notes", [])
         del metadata["checksums"]
         split, file_idx, controls = (metadata[key] for key in ("split", "file_idx", "controls"))
     except Exception as error:  # A damaged file can raise nearly anything.
@@ -89,7 +106,50 @@ def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
     first, count = file_idx * metadata["num_batches"], metadata["num_batches"]
     if index is not None and not first <= index < first + count:
         raise ConfigError(f"{path} holds batches {first:,} to {first + count - 1:,}, not {index:,}")
-    return _inspect(path.name, tensors, metadata, known, first if index is None else index, shown_rows)
+    index = first if index is None else index
+    if batches:
+        metadata |= notes[index - first]
+        return _inspect_whole(path.name, batches[index - first], metadata, known, index, shown_rows)
+    return _inspect(path.name, tensors, metadata, known, index, shown_rows)
+
+
+def _inspect_whole(
+    name: str, batch: Any, metadata: Mapping[str, Any], meta: Mapping[str, Any], index: int, shown_rows: int
+) -> Inspection:
+    """List every part of a batch that is stored whole. Its rows of tokens, if it has any, are shown as usual."""
+    parts = dict(_parts(batch, "batch"))
+    found = Inspection(f"{name}: {metadata['split']} batch {index:,}", {}, {}, [])
+    roles = {key: role for key, role in meta["field_roles"].items() if f"batch[{key!r}]" in parts}
+    tokens = {key: batch[key] for key in roles if isinstance(batch[key], torch.Tensor) and batch[key].ndim}
+    if "training_type" in meta and tokens.keys() == roles.keys() and len({*map(len, tokens.values())}) == 1:
+        own = {"split": metadata["split"], "num_batches": 1, "batch_size": len(next(iter(tokens.values())))}
+        found = _inspect(name, tokens, own, {**meta, "field_roles": roles}, index, shown_rows)
+    rows = {}
+    for path, part in islice(parts.items(), MAX_PARTS):
+        if isinstance(part, torch.Tensor):
+            path += f": {tuple(part.shape)} {str(part.dtype).removeprefix('torch.')}"
+            text = np.array2string((part.float() if part.is_floating_point() else part).numpy(), threshold=64)
+        else:
+            text = _SHORT.repr(part)
+        rows[path] = [(Kind.CONTEXT, text)]
+    facts = {key: str(value) for key, value in metadata.items()} | {"parts": f"{len(parts):,}"}
+    return Inspection(found.title, facts, found.rows | rows, found.groups)
+
+
+def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield a batch's tensors and plain values, each with the way to it."""
+    if isinstance(value, dict) and value:
+        kind = value.get(CLASS, ("",))[0]
+        if kind:
+            yield f"type({path})", value[CLASS][2]
+        for key, item in value.items():
+            step = f".{key}" if kind in ("namedtuple", "dataclass") else f"[{key!r}]"
+            yield from () if key == CLASS else _parts(item, path + step)
+    elif isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor | dict | list) for item in value):
+        for number, item in enumerate(value):
+            yield from _parts(item, f"{path}[{number}]")
+    else:
+        yield path, value
 
 
 def _inspect(

@@ -1,9 +1,9 @@
 """The queue file: `torch.save({"tensors": ..., "metadata": ...})`, with a checksum per batch and field.
 
 `torch.save` writes a zip archive with one uncompressed record a tensor. The reader takes its batches
-straight from those records, so it unpickles nothing, reads only its own share, and maps nothing that
-another host could delete under it. A checksum is seeded with the file's address and the field's
-description, so a sound file under the wrong name fails like a damaged one.
+straight from those records, so it unpickles nothing and reads only its own share. A checksum is seeded
+with the file's address and the field's description, so a sound file under the wrong name fails like a
+damaged one. Batches that are not rows of one shape go into the other kind of file, in `collated.py`.
 """
 
 import errno
@@ -22,11 +22,15 @@ from numpy.typing import NDArray
 
 from ..errors import DamagedFileError
 from ..protocol.directory import FileId
+from .collated import PackedBatches, StoredBatch, read_collated
+from .memory import fill, read_spans
 from .meta import Meta
 from .migrations import FILE_VERSION
 from .schema import INTEGERS, SIGNED, Field, parse_schema
 
-MAX_FILE_BYTES = 2**31
+Tensors = dict[str, torch.Tensor]
+Contents = Tensors | PackedBatches
+"""What a provider builds for one file."""
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,9 @@ class FileFormat:
         return cls(meta.fingerprint, fields, meta.batch_size, meta.batches_per_file)
 
     def write(
-        self,
-        target: IO[bytes],
-        file: FileId,
-        tensors: Mapping[str, torch.Tensor],
-        controls: Mapping[str, Any],
+        self, target: IO[bytes], file: FileId, contents: Contents, controls: Mapping[str, Any]
     ) -> None:
-        """Write contiguous CPU tensors, each the whole of its storage, already in their stored types."""
-        ordered = {field.name: tensors[field.name] for field in self.fields}
-        batches = range(self.num_batches)
-        checksums = [
-            _checksums(file, field, batches, _as_bytes(tensor, self.num_batches))
-            for field, tensor in zip(self.fields, ordered.values(), strict=True)
-        ]
+        """Tensors must be contiguous, on the CPU, each the whole of its storage, and in their stored types."""
         metadata = {
             "format_version": FILE_VERSION,
             "fingerprint": self.fingerprint,
@@ -65,30 +59,29 @@ class FileFormat:
             "file_idx": file.file_idx,
             "num_batches": self.num_batches,
             "batch_size": self.batch_size,
-            "checksums": torch.from_numpy(np.array(checksums, np.uint64).view(np.int64)),
         }
+        if isinstance(contents, PackedBatches):
+            contents.write(target, str(file), metadata)
+            return
+        ordered = {field.name: contents[field.name] for field in self.fields}
+        batches = range(self.num_batches)
+        checksums = [
+            _checksums(file, field, batches, _as_bytes(tensor, self.num_batches))
+            for field, tensor in zip(self.fields, ordered.values(), strict=True)
+        ]
+        metadata["checksums"] = torch.from_numpy(np.array(checksums, np.uint64).view(np.int64))
         _save({"tensors": ordered, "metadata": metadata}, target)
 
-    def read(self, path: str, file: FileId, rows: range | NDArray[np.int64]) -> list[torch.Tensor]:
+    def read(
+        self, path: str, file: FileId, rows: range | NDArray[np.int64]
+    ) -> list[torch.Tensor] | tuple[StoredBatch, ...]:
         """Return each field's values in `rows`: consecutive or sorted numbers, counted within the file.
 
-        The batches that hold them are read whole, and verified. Raises `DamagedFileError` if the file does
-        not hold them, and `OSError` if it cannot be opened.
+        The batches that hold them are read whole, and verified. If they cannot be cut, a tuple of those is
+        returned instead. Raises `DamagedFileError` if the file does not hold them, and `OSError` if it
+        cannot be opened.
         """
-        with open(path, "rb", buffering=0) as source:
-            try:
-                return list(self._read(source, file, rows))
-            except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
-                raise DamagedFileError(str(error)) from error
-            except (OSError, OverflowError) as error:
-                if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.EIO):
-                    raise
-                raise DamagedFileError(f"it cannot be read through: {error}") from error
-
-    def _read(
-        self, source: IO[bytes], file: FileId, rows: range | NDArray[np.int64]
-    ) -> Iterator[torch.Tensor]:
-        descriptor, size = source.fileno(), self.batch_size
+        size = self.batch_size
         batches: Sequence[int]
         if isinstance(rows, range):
             batches = range(rows.start // size, -(-rows.stop // size))
@@ -96,23 +89,43 @@ class FileFormat:
         else:
             numbers, places = np.unique(rows // size, return_inverse=True)
             batches, kept = numbers.tolist(), places * size + rows % size
+        with open(path, "rb", buffering=0) as source:
+            try:
+                if whole := read_collated(source.fileno(), str(file), batches):
+                    return tuple(whole)
+                if not self.fields:
+                    raise DamagedFileError("it does not end with its index")
+                return [
+                    own if len(rows) == len(own) else _like(own, _as_bytes(own, len(own))[kept])
+                    for own in self._read(source, file, batches)
+                ]
+            except (zipfile.BadZipFile, struct.error, NotImplementedError, ValueError) as error:
+                raise DamagedFileError(str(error)) from error
+            except (OSError, OverflowError) as error:
+                if isinstance(error, OSError) and error.errno not in (errno.EINVAL, errno.EIO):
+                    raise
+                raise DamagedFileError(f"it cannot be read through: {error}") from error
+
+    def _read(self, source: IO[bytes], file: FileId, batches: Sequence[int]) -> Iterator[torch.Tensor]:
+        descriptor = source.fileno()
         *records, (table_offset, _) = _records(source, len(self.fields) + 1)
         table = np.empty((len(self.fields), self.num_batches), np.uint64)
-        _fill(descriptor, table, table_offset)
+        fill(descriptor, table, table_offset)
         for field, (offset, length), expected in zip(self.fields, records, table.tolist(), strict=True):
-            shape = (len(batches) * size, *field.shape)
-            tensor = torch.empty(shape, dtype=self._stored_dtype(field, length), device="cpu")
-            parts = _as_bytes(tensor, len(batches))
-            if isinstance(batches, range):
-                _fill(descriptor, parts, offset + batches.start * parts.shape[1])
+            dtype, step = self._stored_dtype(field, length), length // self.num_batches
+            if len(batches) == 1:  # Which is how large batches come. Such a one may be mapped.
+                start = offset + batches[0] * step
+                parts = read_spans(descriptor, [(start, start + step)])[0].reshape(1, -1)
             else:
-                for batch, part in zip(batches, parts, strict=True):
-                    _fill(descriptor, part, offset + batch * len(part))
+                parts = np.empty((len(batches), step), np.uint8)
+                if isinstance(batches, range):
+                    fill(descriptor, parts, offset + batches.start * step)
+                else:
+                    for batch, part in zip(batches, parts, strict=True):
+                        fill(descriptor, part, offset + batch * step)
             if _checksums(file, field, batches, parts) != [expected[batch] for batch in batches]:
                 raise DamagedFileError(f"field {field.name!r} fails its checksum")
-            yield (
-                tensor if len(rows) == len(tensor) else _like(tensor, _as_bytes(tensor, len(tensor))[kept])
-            )
+            yield torch.from_numpy(parts.reshape(-1)).view(dtype).view(-1, *field.shape)
 
     def _stored_dtype(self, field: Field, size: int) -> torch.dtype:
         width, rest = divmod(size, self.num_batches * self.batch_size * math.prod(field.shape))
@@ -164,15 +177,6 @@ def _records(source: IO[bytes], count: int) -> list[tuple[int, int]]:
     return records
 
 
-def _fill(descriptor: int, array: NDArray[Any], offset: int) -> None:
-    rest = array.data.cast("B")
-    while rest:
-        count = os.preadv(descriptor, [rest], offset)
-        if not count:
-            raise DamagedFileError("it is cut short")
-        rest, offset = rest[count:], offset + count
-
-
 class _Sink:
     """Keeps a write error from torch's C++ writer, which would turn "disk full" into "unexpected pos"."""
 
@@ -208,12 +212,3 @@ def _save(payload: dict[str, Any], target: IO[bytes]) -> None:
     if sink.error is not None:
         raise sink.error
     target.flush()
-
-
-def reuse_large_buffers() -> None:
-    """Make glibc keep freed blocks of up to 30 MB instead of faulting in new pages for every file.
-
-    It raises its threshold for that to the size of the largest block freed so far (see mallopt(3)).
-    The block here is never touched, so it costs no memory; other allocators ignore it.
-    """
-    np.empty(30 << 20, np.uint8)

@@ -74,6 +74,8 @@ class Meta:
     max_backlog_bytes: int
     file_bytes: int
     """The size of the largest first file."""
+    collated: bool = False
+    """Whether its batches cannot be cut into rows. Each then counts as `batch_size` rows."""
     name: str = ""
     train: dict[str, Any] = field(default_factory=dict)
     """The name and the `[train]` table of the producer's config."""
@@ -85,6 +87,7 @@ class Meta:
         """Read what `as_dict` has given, in this release or an earlier one."""
         own = migrate_meta(record)
         own.setdefault("field_roles", usual_roles(entry["name"] for entry in own["batch_schema"]))
+        own.setdefault("collated", False)
         return cls(**{key.name: own.pop(key.name) for key in fields(cls)[:-1]}, own=own)
 
     def as_dict(self, *, brief: bool = False) -> dict[str, Any]:
@@ -98,7 +101,8 @@ class Meta:
     @property
     def filing(self) -> dict[str, Any]:
         """The settings that decide what is in each file."""
-        return self.stream | {key: getattr(self, key) for key in SIZES if self.size_independent}
+        sizes = (key for key in SIZES if self.size_independent or key in self.stream)
+        return self.stream | {key: getattr(self, key) for key in sizes}
 
     def epoch_sizes(self, split: str) -> list[int]:
         """Return the rows in each epoch of a cycle that repeats, or nothing if the split has no epochs."""

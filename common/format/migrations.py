@@ -9,6 +9,7 @@ FILE_VERSION = 1
 META_VERSION = 2
 STATE_VERSION = 2
 CHECKPOINT_VERSION = 2
+LOADER_VERSION = 1
 
 
 def migrate_meta(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,6 +42,16 @@ def migrate_state(state: Mapping[str, Any]) -> dict[str, Any]:
     if version == 1 and isinstance(state.get("stream"), Mapping):  # It counted the stream's own batches.
         added = {"batch_size": state["stream"].get("batch_size"), "extra_rows": {}}
         return added | {"first_files": None, "made_with": None} | dict(state)
+    return dict(state)
+
+
+def migrate_loader_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a `SpoolLoader`'s state with every key of the current version."""
+    version = state.get("loader_version") if isinstance(state, Mapping) else None
+    if version is None:
+        raise ConfigError("this is not the result of SpoolLoader.state_dict()")
+    if version != LOADER_VERSION:
+        raise ConfigError(f"the saved state has loader version {version}. Upgrade batchspool to read it.")
     return dict(state)
 
 

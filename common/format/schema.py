@@ -1,6 +1,7 @@
 """The fields of a batch, and the narrow types that they are stored in."""
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,15 @@ def parse_schema(entries: Iterable[Mapping[str, Any]]) -> list[Field]:
             raise ValueError(f"{entry['dtype']!r} is not a torch dtype")
         fields.append(Field(entry["name"], dtype, tuple(int(size) for size in entry["shape"])))
     return fields
+
+
+@cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any] | None:
+    """Return None for bfloat16 and the 8-bit floats, which NumPy lacks."""
+    try:
+        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        return None
 
 
 def narrowest(low: int, high: int) -> np.dtype[Any]:

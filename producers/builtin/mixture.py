@@ -147,6 +147,13 @@ class Mixture(DataProviderBase):
         for part in self._parts:
             if not part.fields or "type_name" not in vars(type(part)):
                 part.build_file("train", 0)  # Which finds the fields that it has not declared.
+        if whole := [
+            s.name for s, part in zip(self.config.sources, self._parts, strict=True) if part.collated
+        ]:
+            raise ConfigError(
+                f"a mixture is made row by row, and the batches of the source {whole[0]!r} cannot be cut into "
+                "rows. Mix datasets with torch's ConcatDataset and a WeightedRandomSampler instead."
+            )
         self._check_alike()
         self._keep_validation_out()
         self._give_each_its_own_order()

@@ -1,18 +1,43 @@
 """When a producer may serve: the rules for a used queue, and for a worker that joins a running job."""
 
+import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...common.errors import StreamMismatchError
 from ...common.filesystem import remove
 from ...common.format.meta import Meta, read_meta, write_meta
+from ...common.format.stream import digest
 from ...common.protocol.cursors import list_cursors, old_cursors_in
-from ...common.protocol.directory import CURSORS, SPLITS, Backoff, QueueDir
+from ...common.protocol.directory import CURSORS, DRAFTS, SPLITS, Backoff, QueueDir
 from ...common.protocol.failures import clear_notes
 from ...common.protocol.members import Member, Peer, Roster, State, present
 from ..sources.contents import Snapshot, begin_snapshot
+
+
+def agree_on_size(queue: QueueDir, roster: Roster, meta: Meta) -> int:
+    """Return the batches a file that this stream has in the queue, or is to have. Each worker measured its own.
+
+    The first to arrive leaves its number in a link, which lasts until somebody serves. Propose, then look.
+    """
+    proposed = meta.batches_per_file
+    with suppress(OSError, ValueError):  # Without links, rivals that start together may be refused.
+        queue.prepare()
+        with suppress(FileExistsError):
+            os.symlink(str(proposed), proposal_path(queue, meta))
+        proposed = max(1, int(os.readlink(proposal_path(queue, meta))))
+    with suppress(OSError):
+        for peer in roster.look(max_age_s=0).values():
+            if peer.meta and peer.alive is not False and peer.meta.stream == meta.stream:
+                return peer.meta.batches_per_file
+    return proposed
+
+
+def proposal_path(queue: QueueDir, meta: Meta) -> str:
+    return queue.path(DRAFTS, f"{digest([meta.stream, meta.batch_size])}.size")
 
 
 def join(queue: QueueDir, member: Member, roster: Roster, meta: Meta) -> None:
@@ -39,6 +64,7 @@ def join(queue: QueueDir, member: Member, roster: Roster, meta: Meta) -> None:
     write_meta(queue, meta, member.id)
     clear_notes(queue)
     member.announce(State.SERVING)
+    remove(proposal_path(queue, meta))
 
 
 def _must_wait(queue: QueueDir, member: Member, roster: Roster, meta: Meta) -> bool:
@@ -92,7 +118,11 @@ class JobWorker:
     def approve(self, meta: Meta) -> None:
         if self._job is None:
             self._hand_on(Job(replace(meta, own={}), self._snapshot))
-        elif found := meta.mismatch(self._job.meta, "this worker", "the job"):
+            return
+        job = self._job.meta
+        if meta.size_independent:  # Each worker may have measured another size.
+            job = replace(job, batches_per_file=meta.batches_per_file)
+        if found := meta.mismatch(job, "this worker", "the job"):
             raise StreamMismatchError(
                 f"the data has changed since the job began: {found}. Put it back, or start the job again."
             )

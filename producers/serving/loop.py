@@ -13,14 +13,14 @@ from pydantic_core import to_jsonable_python
 from ...common.config import Config
 from ...common.errors import ConfigError, ProviderError, StreamMismatchError
 from ...common.filesystem import remove
-from ...common.format.files import reuse_large_buffers
+from ...common.format.memory import reuse_all_buffers, reuse_large_buffers
 from ...common.format.meta import META, Meta, read_meta, write_meta
 from ...common.protocol.directory import FAILURES, FULL, REFUSED, QueueDir
 from ...common.protocol.failures import DISK, leave_note, list_notes
 from ...common.protocol.members import Member, Roster, State
 from ..base import DataProviderBase
 from ..registry import load_provider
-from .admission import conflict, join
+from .admission import agree_on_size, conflict, join, proposal_path
 from .preflight import Preflight, run_preflight
 from .publishing import DiskTooSmallError, Publisher, Report
 from .scheduling import FAR, CursorWatcher, Scheduler, Survey
@@ -65,7 +65,7 @@ def produce(
         )
     directory = QueueDir(queue)
     member, roster = Member(directory, State.PREPARING, create_queue=False), Roster(directory)
-    loop = None
+    loop = proposal = None
     try:
         preflight = run_preflight(load_provider(source) if isinstance(source, Config) else source)
         preflight.meta.name = source.name if isinstance(source, Config) else preflight.meta.provider
@@ -73,6 +73,10 @@ def produce(
         directory.splits = preflight.meta.split_names
         if supervisor:
             supervisor.approve(preflight.meta)
+            reuse_all_buffers(preflight.meta.file_bytes)
+        if preflight.meta.size_independent and preflight.provider.config.leaves_file_size_open:
+            proposal = proposal_path(directory, preflight.meta)
+            preflight.refile(agree_on_size(directory, roster, preflight.meta))
 
         def tell(activity: str, limit_s: float) -> None:
             report(activity)
@@ -90,6 +94,8 @@ def produce(
                 leave_note(directory, member.id, str(error))
         raise
     finally:
+        if proposal:
+            remove(proposal)
         member.close()
 
 

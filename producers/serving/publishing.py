@@ -14,12 +14,13 @@ from contextlib import suppress
 
 from ...common.errors import ControlsError, QueueError
 from ...common.filesystem import remove, replacing
-from ...common.format.files import FileFormat
+from ...common.format.files import Contents, FileFormat
+from ...common.format.meta import Meta
 from ...common.protocol.directory import FULL, FileId, QueueDir
 from ...common.protocol.failures import leave_note, list_notes
-from ...common.protocol.members import Member
+from ...common.protocol.members import Member, largest
 from ..registry import build
-from .preflight import Preflight, Tensors
+from .preflight import Preflight
 from .scheduling import AWAITED, FAR, Scheduler, Survey
 
 log = logging.getLogger("batchspool")
@@ -34,8 +35,9 @@ class DiskTooSmallError(QueueError):
 
 
 class Space:
-    def __init__(self, queue: QueueDir, file_bytes: int) -> None:
-        self._queue, self._file_bytes = queue, file_bytes
+    def __init__(self, queue: QueueDir, meta: Meta) -> None:
+        self._queue, self._meta, self._file_bytes = queue, meta, meta.file_bytes
+        self._sizes: dict[FileId, int] = {}
         self._most_files, self._most_until = 0, 0.0  # Learnt from a failed write, since a quota is unseen.
         self._told = False
 
@@ -52,6 +54,8 @@ class Space:
         Raises `OSError` if a trainer needs it and it does not, unless it is worth trying regardless.
         """
         urgency, ready = survey.urgency[file], survey.ready
+        if urgency > 0 and self._meta.collated and self._is_over_budget(survey):
+            return False
         free, total = self._queue.space()
         free -= min(RESERVE_BYTES, total / 16) if urgency > 0 else 0
         most = self._most_files if time.monotonic() < self._most_until else len(ready) + 1
@@ -68,6 +72,15 @@ class Space:
             remove(self._queue.path(ready.pop()))
             free += self._file_bytes
         return True
+
+    def _is_over_budget(self, survey: Survey) -> bool:
+        """The scheduler goes by the first file's size, and batches of varying shape may outgrow that."""
+        known, self._sizes = self._sizes, {}
+        for other in survey.ready:
+            with suppress(OSError):
+                self._sizes[other] = known.get(other) or os.lstat(self._queue.path(other)).st_size
+        coming = (1 + len(survey.claims)) * max(self._sizes.values(), default=0)
+        return sum(self._sizes.values()) + coming > largest(survey.peers, self._meta, "max_backlog_bytes")
 
     def overflowed(self, file: FileId, survey: Survey) -> bool:
         """Note that a write found no space, and say whether a trainer is stuck for it."""
@@ -101,9 +114,9 @@ class Publisher:
         self._queue, self._owner, self._scheduler, self._report = queue, member.id, scheduler, report
         self._pace = member.pace
         self._firsts = {FileId(split, 0, scheduler.plain_tag): t for split, t in preflight.firsts.items()}
-        self._unwritten: dict[FileId, Tensors] = {}  # The last build, while there is no room for it.
+        self._unwritten: dict[FileId, Contents] = {}  # The last build, while there is no room for it.
         self._build_s = self._longest_s = preflight.build_s
-        self.space = Space(queue, preflight.meta.file_bytes)
+        self.space = Space(queue, preflight.meta)
         preflight.firsts.clear()
 
     def publish_next(self, survey: Survey) -> bool:
@@ -149,9 +162,9 @@ class Publisher:
                 raise _Abandoned
             limit_s = self._provider.config.max_build_s or HUNG_S + HUNG_BUILDS * self._longest_s
             self._report(str(file), limit_s)
-            tensors = self._firsts.pop(file, None) or self._unwritten.get(file) or self._build(file)
-            self._unwritten = {file: tensors}
-            self._format.write(target, file, tensors, self._scheduler.controls[file.tag])
+            contents = self._firsts.pop(file, None) or self._unwritten.get(file) or self._build(file)
+            self._unwritten = {file: contents}
+            self._format.write(target, file, contents, self._scheduler.controls[file.tag])
             size = target.tell()
         if contested:  # Both may have stepped back, so do not try again in step.
             time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)
@@ -163,7 +176,7 @@ class Publisher:
         self._build_s, self._longest_s = max(spent_s, 0.9 * self._build_s), max(spent_s, self._longest_s)
         log.debug("Published %s (%.1f MB, %.1f ms)", file, size / 1e6, spent_s * 1e3)
 
-    def _build(self, file: FileId) -> Tensors:
+    def _build(self, file: FileId) -> Contents:
         self._unwritten.clear()  # A provider may build every file in the same buffers.
         try:
             return build(self._provider, file.split, file.file_idx, self._scheduler.controls[file.tag])

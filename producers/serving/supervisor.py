@@ -19,6 +19,8 @@ from typing import Any
 from ...common.config import Config
 from ...common.errors import BatchspoolError, ProviderError
 from ...common.signals import GRACE_S, Stopped, stop_on_signals, stopping
+from .. import worker as this_worker
+from ..base import DataProviderBase
 from .admission import Job, JobWorker, retry_after_s
 from .loop import produce
 
@@ -29,8 +31,8 @@ log = logging.getLogger("batchspool")
 PROCESSES: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 
 
-def _run(parent: int, errors: Connection, target: Callable[..., None], *args: Any) -> None:
-    """Be a child process that ends with its parent, and hands it any error to report."""
+def end_with(parent: int) -> None:
+    """Raise `Stopped` in this process on a stop signal, or when its parent has died."""
 
     def watch_parent() -> None:
         while os.getppid() == parent:
@@ -39,9 +41,14 @@ def _run(parent: int, errors: Connection, target: Callable[..., None], *args: An
         time.sleep(GRACE_S)
         os._exit(1)
 
+    stop_on_signals()
+    threading.Thread(target=watch_parent, daemon=True).start()
+
+
+def _run(parent: int, errors: Connection, target: Callable[..., None], *args: Any) -> None:
+    """Be a child process that ends with its parent, and hands it any error to report."""
     try:
-        stop_on_signals()
-        threading.Thread(target=watch_parent, daemon=True).start()
+        end_with(parent)
         target(*args)
     except Stopped as stop:
         sys.exit(stop.exit_code)
@@ -93,16 +100,22 @@ MAX_DEATHS = 3
 """Deaths on one file, or failed starts in a row while no worker serves, after which the job ends."""
 STARTING = "its start"
 
+Source = Config | Callable[[], DataProviderBase]
+"""What each worker serves. A function is called in the worker."""
+
 
 class _Worker(Child):
-    def __init__(self, config: Config, queue: str, job: Job | None) -> None:
+    def __init__(self, source: Source, queue: str, job: Job | None, place: this_worker.Place) -> None:
+        self.place = place
         self._activity, self._limit_s = PROCESSES.RawArray("c", 128), PROCESSES.RawValue("d", 0)
         self._builds = PROCESSES.RawValue("q", 0)
         self._activity.value = STARTING.encode()
         self._watched, self._watched_s = 0, 0.0  # Which build, and for how long.
         self.hung_s: float | None = None
         self.news, sender = PROCESSES.Pipe(duplex=False)
-        super().__init__(_work, config, queue, job, sender, self._activity, self._limit_s, self._builds)
+        super().__init__(
+            _work, source, queue, job, place, sender, self._activity, self._limit_s, self._builds
+        )
         sender.close()
 
     @property
@@ -123,30 +136,40 @@ class _Worker(Child):
     def cause_of_death(self) -> BatchspoolError:
         error = super().cause_of_death()
         self.news.close()
+        detail = self.place.blame()
         if self.hung_s is None:
-            return error
+            return ProviderError(f"{error} on {detail}") if detail else error
         return ProviderError(
-            f"producer process {self.process.pid} hung for over {self.hung_s:.3g} s on {self.activity}. "
+            f"producer process {self.process.pid} hung for over {self.hung_s:.3g} s on {detail or self.activity}. "
             "If a file can take that long, raise max_build_s."
         )
 
 
 def _work(
-    config: Config, queue: str, job: Job | None, news: Connection, activity: Any, limit: Any, builds: Any
+    source: Source,
+    queue: str,
+    job: Job | None,
+    place: this_worker.Place,
+    news: Connection,
+    activity: Any,
+    limit: Any,
+    builds: Any,
 ) -> None:
     def expect(text: str, limit_s: float) -> None:
         builds.value += 1
         activity.value, limit.value = text.encode(), limit_s
 
     faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2)
-    produce(config, queue, supervisor=JobWorker(job, news.send, expect))
+    this_worker.place, supervisor = place, JobWorker(job, news.send, expect)
+    produce(source if isinstance(source, Config) else source(), queue, supervisor=supervisor)
 
 
 class _Workers:
     """The workers of one job. A slot holds a worker, or the time at which to start one there."""
 
-    def __init__(self, config: Config, queue: str, count: int) -> None:
-        self._config, self._queue = config, queue
+    def __init__(self, source: Source, queue: str, count: int) -> None:
+        self._source, self._queue = source, queue
+        self._suspect = PROCESSES.RawArray("c", this_worker.NOTE_BYTES)
         self._slots: list[_Worker | float] = [0.0] * count
         self._job: Job | None = None
         self._deaths: Counter[str] = Counter()  # By file.
@@ -162,7 +185,9 @@ class _Workers:
         """Start, watch and bury workers, for a quarter of a second at most."""
         for slot, due in enumerate(self._slots):
             if not isinstance(due, _Worker) and due <= time.monotonic():
-                self._slots[slot] = _Worker(self._config, self._queue, self._job)
+                doing = PROCESSES.RawArray("c", this_worker.NOTE_BYTES)
+                place = this_worker.Place(slot, len(self._slots), doing, self._suspect)
+                self._slots[slot] = _Worker(self._source, self._queue, self._job, place)
         ends = [end for worker in self.workers for end in worker.endings]
         ended = wait(ends, 0.25 if self.has_served else 0.02)
         now = time.monotonic()
@@ -203,12 +228,12 @@ class _Workers:
         return pause_s
 
 
-def supervise(config: Config, queue: str, count: int, tick: Callable[[], None]) -> None:
+def supervise(source: Source, queue: str, count: int, tick: Callable[[], None]) -> None:
     """Keep `count` producers running until an exception arrives, or the provider proves broken.
 
     Once one is serving, `tick` is called a few times a second.
     """
-    team = _Workers(config, queue, count)
+    team = _Workers(source, queue, count)
     try:
         while True:
             team.poll()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ...common.config import folder_of, locate
-from ...common.format.files import MAX_FILE_BYTES
+from ...common.format.memory import MAX_FILE_BYTES
 from ...common.protocol.directory import SPLITS, check_split
 from ..base import DataProviderBase
 from ..fingerprint import NOT_CONTENT

@@ -23,7 +23,7 @@ def epoch_order(request: FileRequest, count: int) -> NDArray[np.int64]:
     """
     if count < 1:
         raise ProviderError(f"an epoch of {request.split} needs at least one item, not {count}")
-    return _items(request.first_row, request.rows, count, order_key(request.seed, request.split))
+    return permuted_items(request.first_row, request.rows, count, order_key(request.seed, request.split))
 
 
 @cache
@@ -61,7 +61,7 @@ def permute(number: int, count: int, key: np.uint64) -> int:
 
 
 @kernel
-def _items(first_row: int, rows: int, count: int, key: np.uint64) -> NDArray[np.int64]:
+def permuted_items(first_row: int, rows: int, count: int, key: np.uint64) -> NDArray[np.int64]:
     items = np.empty(rows, np.int64)
     for i in range(rows):
         epoch, number = divmod(first_row + i, count)

@@ -43,6 +43,11 @@ class Task(nn.Module):
     def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
         super().__init__()
         self.field_roles = Meta.of(meta).field_roles
+        if meta.get("collated"):
+            raise ConfigError(
+                "the reference trainer needs rows of one shape, and this stream's batches are collated or "
+                "vary in shape. Read it with SpoolLoader or DatasetConsumer in a trainer of your own."
+            )
         self.shapes = by_role(
             {field["name"]: field["shape"] for field in meta["batch_schema"]}, self.field_roles
         )

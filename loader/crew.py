@@ -1,0 +1,216 @@
+"""A trainer's own producers: a supervisor process that starts them, and ends with the trainer.
+
+The supervisor has a session of its own, so Ctrl-C and a notebook's interrupt leave it running, and it can
+tidy up after the trainer's whole process group is killed. It never signals the trainer. If it gives up, its
+error waits in a pipe until the trainer has to wait for a batch.
+"""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import cloudpickle
+import torch
+
+from ..common.errors import BatchspoolError, ConfigError, ProviderError
+from ..common.filesystem import lock
+from ..common.protocol.directory import QueueDir
+from ..common.protocol.members import Roster
+from ..common.signals import Stopped
+from ..producers.serving.supervisor import MAX_DEATHS, Source, end_with, supervise
+
+STANDBY_S = 0.05
+_OWNER = ".owner"
+_FRESH = """
+import sys
+from multiprocessing.connection import Connection
+pipe = Connection(int(sys.argv[1]))
+sys.path[:], job = pipe.recv()
+from {module} import run_pickled
+run_pickled(job, pipe)
+"""
+
+
+class PrivateQueue:
+    """A temporary directory. Its owner holds a lock in it, by which the next one finds those of the dead."""
+
+    def __init__(self) -> None:
+        prefix = f"batchspool-queue-{socket.gethostname()}-"
+        for owner in Path(tempfile.gettempdir()).glob(f"{prefix}*/{_OWNER}"):
+            with suppress(OSError), owner.open("r+b") as file:
+                if owner.stat().st_uid == os.getuid() and lock(file):
+                    shutil.rmtree(owner.parent)
+        self.path = tempfile.mkdtemp(prefix=prefix)
+        self._held = Path(self.path, f"{_OWNER}.draft").open("wb")  # noqa: SIM115
+        if lock(self._held):
+            os.rename(self._held.name, Path(self.path, _OWNER))
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        self._held.close()
+
+
+class Job(NamedTuple):
+    source: Source
+    queue: str
+    workers: int
+    is_private: bool
+    """Whether the queue goes when the trainer does. Otherwise, other trainers may bring workers too."""
+    trainer: int
+
+
+class Crew:
+    """The trainer's handle on its supervisor.
+
+    Args:
+        forks: Fork, as `DataLoader` does: that is instant, and shares the trainer's objects and memory.
+            Otherwise start a new interpreter, which may use CUDA, and send it the job by cloudpickle.
+    """
+
+    def __init__(self, job: Job, *, forks: bool) -> None:
+        self._job, self._forks = job, forks
+        self._error: BatchspoolError | None = None
+        self._deaths: list[float] = []
+        self._pid: int | None = None
+        self._start()
+
+    def check(self) -> None:
+        """Raise the error with which the supervisor gave up. If it was killed, start another."""
+        if self._error is None and self._pid is not None:
+            has_ended = self._has_ended()
+            with suppress(EOFError, OSError):
+                self._error = self._pipe.recv() if self._pipe.poll() else None
+            if has_ended and self._error is None:
+                self._deaths = [at for at in self._deaths if at > time.monotonic() - 60] + [
+                    time.monotonic()
+                ]
+                if len(self._deaths) > MAX_DEATHS:
+                    self._error = ProviderError("the process that runs the workers dies again and again")
+                else:
+                    self._pipe.close()
+                    self._start()
+        if self._error is not None:
+            raise self._error
+
+    def stop(self) -> None:
+        """End the supervisor and its workers, and wait for that."""
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            deadline = time.monotonic() + 3
+            if self._pid is not None and not self._has_ended():
+                os.kill(self._pid, number)
+            while not self._has_ended() and time.monotonic() < deadline:
+                time.sleep(0.002)
+        self._pipe.close()
+
+    def _has_ended(self) -> bool:
+        try:
+            if self._pid is not None and os.waitpid(self._pid, os.WNOHANG)[0]:
+                self._pid = None
+        except ChildProcessError:  # The trainer reaps its children by itself.
+            self._pid = None
+        return self._pid is None
+
+    def _start(self) -> None:
+        self._pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._pid = self._fork(theirs) if self._forks else self._spawn(theirs)
+
+    def _fork(self, pipe: Connection) -> int:
+        for stream in (sys.stdout, sys.stderr):  # Or the child would print it all again.
+            with suppress(AttributeError, ValueError):
+                stream.flush()
+        # Held back until the child has put away the trainer's handlers, which may save a checkpoint.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                pid = os.fork()
+            if not pid:
+                _run_forked(self._job, pipe)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return pid
+
+    def _spawn(self, pipe: Connection) -> int:
+        try:
+            job = cloudpickle.dumps(self._job)
+        except Exception as error:
+            raise ConfigError(
+                f"workers in a new interpreter need a copy of their objects, and one cannot be pickled: "
+                f"{error}. Open files and connections when they are first used, not in __init__."
+            ) from error
+        program = [sys.executable, "-c", _FRESH.format(module=__name__), str(target := pipe.fileno() + 1)]
+        handed = [(os.POSIX_SPAWN_DUP2, pipe.fileno(), target)]
+        pid = os.posix_spawn(sys.executable, program, os.environ, file_actions=handed, setsid=True)
+        pipe.close()
+        with suppress(OSError):  # It has died at once, which `check` will find.
+            self._pipe.send((sys.path, job))
+        return pid
+
+
+def _run_forked(job: Job, pipe: Connection) -> NoReturn:
+    """Leave behind all that was the trainer's, and be the supervisor."""
+    try:
+        gc.freeze()  # Collecting the trainer's garbage here would run its finalizers, and free CUDA tensors.
+        os.setsid()
+        signal.set_wakeup_fd(-1)
+        for number in signal.valid_signals():
+            if callable(signal.getsignal(number)) or number == signal.SIGCHLD:
+                signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        multiprocessing.current_process().daemon = False  # A daemon may start no processes.
+        torch.set_num_threads(1)  # OpenMP's threads have not come along.
+        _run(job, pipe)
+    finally:
+        os._exit(1)
+
+
+def run_pickled(job: bytes, pipe: Connection) -> NoReturn:
+    try:
+        loaded = pickle.loads(job)
+    except Exception:
+        pipe.send(ProviderError(f"the workers cannot load their objects:\n{traceback.format_exc()}"))
+        os._exit(1)
+    _run(loaded, pipe)
+
+
+def _run(job: Job, pipe: Connection) -> NoReturn:
+    try:
+        end_with(job.trainer)
+        if not job.is_private:
+            _stand_by(QueueDir(job.queue))
+        supervise(job.source, job.queue, job.workers, lambda: None)
+    except Stopped:
+        pass
+    except BatchspoolError as error:
+        pipe.send(error)
+    except Exception:
+        pipe.send(ProviderError(f"the workers could not be run:\n{traceback.format_exc()}"))
+    finally:
+        if job.is_private and os.getppid() != job.trainer:
+            shutil.rmtree(job.queue, ignore_errors=True)
+        os._exit(0)
+
+
+def _stand_by(queue: QueueDir) -> None:
+    """Return when nobody else has workers on the queue. The lock then stays with ours.
+
+    Where locks do not reach, trainers that start together each run their workers, which only costs time.
+    """
+    roster, folder = Roster(queue, trainers=False), os.open(queue.root, os.O_RDONLY)
+    while lock(folder) is False:
+        time.sleep(STANDBY_S)
+    while any(peer.alive is not False for peer in roster.look().values()):
+        time.sleep(5 * STANDBY_S)

@@ -1,0 +1,168 @@
+"""`DataLoader`'s arguments, checked and reduced to what decides the batches."""
+
+from collections.abc import Callable, Iterator, Sized
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from ...common.errors import ConfigError
+from .objects import ObjectHasher
+
+ITERABLE = (
+    "an IterableDataset cannot be spooled. A batch must follow from its number, so that any worker can build "
+    "it, and build it again after a crash, and an iterator can only start over. Give the dataset __len__ and "
+    "__getitem__ (in Hugging Face's datasets, leave out streaming=True and to_iterable_dataset). For text "
+    "files, use spool('causal_lm', corpus=...). For a stream that cannot seek, keep DataLoader."
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Make one with `Recipe.of`."""
+
+    dataset: Any
+    batch_size: int | None
+    """None if each index gives a batch by itself, or if `sampler` yields whole batches."""
+    shuffle: bool
+    drop_last: bool
+    sampler: Any
+    """None for the orders that we make ourselves: sequential and shuffled."""
+    yields_batches: bool
+    collate_fn: Callable[[Any], Any]
+    worker_init_fn: Callable[[int], Any] | None
+    seed: int
+    skips: bool
+    """Whether an example that raises is replaced."""
+    place: tuple[int, int] | None = None
+    """The rank and the world size of a `DistributedSampler` that was taken apart."""
+
+    @classmethod
+    def of(cls, dataset: Any, *, seed: int | None, bad_examples: str, **arguments: Any) -> "Recipe":
+        """Check `DataLoader`'s `arguments`, and replace torch's own samplers by what they stand for."""
+        is_iterable = isinstance(dataset, IterableDataset) or type(dataset).__name__ == "IterableDataset"
+        if is_iterable or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")):
+            is_loader = isinstance(dataset, DataLoader)
+            raise ConfigError(
+                "give the dataset itself, not a DataLoader over it" if is_loader else ITERABLE
+            )
+        if bad_examples not in ("raise", "skip"):
+            raise ConfigError(f'bad_examples must be "raise" or "skip", not {bad_examples!r}')
+        is_ours = arguments.get("sampler") is None and arguments.get("batch_sampler") is None
+        if not hasattr(dataset, "__getitem__") or (is_ours and not isinstance(dataset, Sized)):
+            raise ConfigError(
+                f"a dataset needs __getitem__ and __len__, and a {type(dataset).__name__} lacks one"
+            )
+        try:
+            plain: Any = DataLoader(dataset, **arguments)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        batches, sampler, size, drop_last = plain.batch_sampler, plain.sampler, None, False
+        if type(batches) is BatchSampler:
+            batches, sampler, size, drop_last = None, batches.sampler, batches.batch_size, batches.drop_last
+        sampler = sampler if batches is None else batches
+        functions = (plain.collate_fn, plain.worker_init_fn)
+        recipe = cls(
+            dataset,
+            size,
+            False,
+            drop_last,
+            sampler,
+            batches is not None,
+            *functions,
+            seed or 0,
+            bad_examples == "skip",
+        )
+        if not isinstance(dataset, Sized) or not isinstance(sampler, Sized):
+            return recipe
+        if type(sampler) is DistributedSampler and len(sampler.dataset) == len(dataset):  # type: ignore[arg-type]
+            place, seed = (sampler.rank, sampler.num_replicas), sampler.seed if seed is None else seed
+            return replace(recipe, sampler=None, shuffle=sampler.shuffle, place=place, seed=seed)
+        is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and not sampler.generator
+        if is_shuffle or type(sampler) is SequentialSampler:
+            source: Any = sampler
+            if len(sampler) == len(source.data_source) == len(dataset):
+                return replace(recipe, sampler=None, shuffle=is_shuffle)
+        return recipe
+
+    @property
+    def own_share(self) -> tuple[int, int] | None:
+        """The rank and the world size of a sampler that shards by itself."""
+        for layer in layers_of(self.sampler):
+            sizes = (getattr(layer, name, None) for name in _WORLD_SIZES)
+            if size := next((size for size in sizes if isinstance(size, int) and size > 1), None):
+                ranks = (getattr(layer, name, None) for name in ("rank", "_rank", "process_index"))
+                return next((rank for rank in ranks if isinstance(rank, int)), 0), size
+        return None
+
+    def count_batches(self, examples: int | None = None) -> int:
+        """Return the batches, over all ranks, in an epoch of so many examples, or of the usual length."""
+        if examples is None:
+            examples = len(self.dataset if self.sampler is None else self.sampler)
+        size = self.batch_size or 1
+        return examples // size if self.drop_last else -(-examples // size)
+
+    def count_steps(self, batches: int, world_size: int) -> int:
+        """Return how many steps each rank takes over so many batches."""
+        return batches // world_size if self.drop_last else -(-batches // world_size)
+
+    def settings(self) -> dict[str, Any]:
+        """Return what a saved position depends on. It is the same on every rank."""
+        return {
+            "examples": len(self.dataset) if isinstance(self.dataset, Sized) else None,
+            "batch_size": self.batch_size,
+            "shuffle": self.shuffle,
+            "drop_last": self.drop_last,
+            "seed": self.seed,
+            "sampler": None if self.sampler is None else type(self.sampler).__name__,
+            "sampler's world size": (self.own_share or (0, 1))[1],
+        }
+
+    def identity(self, dataset_id: str | None) -> dict[str, Any]:
+        """Return what trainers must have in common to share batches. That reads all the objects' data."""
+        known = self.settings() | {"bad_examples": "skip" if self.skips else "raise"}
+        if dataset_id is not None:
+            return known | {"dataset_id": dataset_id, "sampler's rank": (self.own_share or (0, 1))[0]}
+        hasher = ObjectHasher(thorough=True)
+        parts = {
+            "dataset": self.dataset,
+            "collate_fn": self.collate_fn,
+            "worker_init_fn": self.worker_init_fn,
+        }
+        hashes = {f"the hash of {name}": hasher.hash(part)[:12] for name, part in parts.items()}
+        # A sampler's generator is never reseeded, so its state counts.
+        drawer = ObjectHasher(thorough=True, skip=(self.dataset,))
+        hashes["the hash of sampler"] = hasher.hash(
+            [drawer.hash(self.sampler), *map(_state, drawer.generators)]
+        )[:12]
+        # Only to say where two datasets differ.
+        attributes = getattr(self.dataset, "__dict__", {}).items()
+        return known | hashes | {"attributes": {name: hasher.hash(part)[:12] for name, part in attributes}}
+
+    def outline(self) -> str:
+        """Return a quick hash, which changes when the user changes one of the objects."""
+        return ObjectHasher(thorough=False).hash([self.dataset, self.collate_fn, self.sampler])
+
+
+_WORLD_SIZES = ("num_replicas", "world_size", "_world_size", "num_processes")
+
+
+def layers_of(sampler: Any) -> Iterator[Any]:
+    """Yield a sampler and those that it wraps."""
+    if sampler is not None:
+        yield sampler
+        for name in ("sampler", "batch_sampler"):
+            if (inner := getattr(sampler, name, None)) is not sampler:
+                yield from layers_of(inner)
+
+
+def _state(generator: Any) -> Any:
+    get = getattr(generator, "get_state", None) or getattr(generator, "getstate", None)
+    return get() if get else generator.bit_generator.state

@@ -1,0 +1,35 @@
+"""What a provider may know of the worker that runs it, and how it leaves word in case that crashes."""
+
+import ctypes
+from typing import Any, NamedTuple
+
+NOTE_BYTES = 256
+
+
+class Place(NamedTuple):
+    """One worker among those of its supervisor. The two buffers are memory that it shares with them."""
+
+    number: int
+    workers: int
+    """0 if it has no supervisor."""
+    doing: Any
+    """What it is working on now, in words. Empty between such steps."""
+    suspect: Any
+    """What the last worker to die was doing. Whoever does that next can go more slowly, and say more."""
+
+    def note(self, text: str) -> None:
+        self.doing.value = text.encode(errors="replace")[: NOTE_BYTES - 1]
+
+    def is_suspect(self) -> bool:
+        """Say whether a worker has died on what this one is doing, or on a part of it, noted as "x, in y"."""
+        return bool(self.suspect.value.rpartition(b", in ")[2] == self.doing.value)
+
+    def blame(self) -> str:
+        """Return what a dead worker was doing, and warn the others."""
+        if self.doing.value:
+            self.suspect.value = self.doing.value
+        return str(self.doing.value.decode(errors="replace"))
+
+
+place = Place(0, 0, ctypes.create_string_buffer(NOTE_BYTES), ctypes.create_string_buffer(NOTE_BYTES))
+"""This process's. A supervisor replaces it."""

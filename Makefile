@@ -50,7 +50,8 @@ test: env-test
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 test-lowest: env-lowest
-	.venv-lowest/bin/pytest -n 2 tests/formats tests/consumer/test_queue.py tests/faults/test_damage.py $(ARGS)
+	.venv-lowest/bin/pytest -n 2 tests/formats tests/consumer/test_queue.py tests/faults/test_damage.py \
+	    tests/loader/test_batches.py $(ARGS)
 
 # mypy needs the package under its own name, and the repository root may have any.
 lint: env-test

@@ -9,7 +9,18 @@ import click
 
 from .harness import header
 
-SUITES = ["headline", "shapes", "adapters", "other_loaders", "scale", "crowds", "corpora", "packing", "gpu"]
+SUITES = [
+    "headline",
+    "shapes",
+    "adapters",
+    "other_loaders",
+    "datasets",
+    "scale",
+    "crowds",
+    "corpora",
+    "packing",
+    "gpu",
+]
 
 
 @click.command()

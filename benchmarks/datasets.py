@@ -1,8 +1,8 @@
 """`SpoolLoader` beside other loaders, on the same map-style datasets with as many workers.
 
-Every peer keeps its order and its workers. `DataLoader` also runs with a collator that returns NumPy arrays,
-which go through a pipe and are quicker for small batches. Grain collates into NumPy too. SPDL runs its
-`DataLoader` on processes, and a pipeline on threads. The trainer reads each batch's first value.
+Every peer keeps its order and its workers. `DataLoader` also runs with a collator that returns NumPy
+arrays, which go through a pipe and are quicker for small batches. Grain collates into NumPy too. SPDL runs
+its `DataLoader` on processes, and a pipeline on threads. The trainer reads each batch's first value.
 """
 
 import functools
@@ -12,6 +12,7 @@ import logging
 import os
 import statistics
 import time
+import warnings
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -20,11 +21,10 @@ from PIL import Image, ImageEnhance
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from batchspool import SpoolLoader
-from batchspool.common.config import Config
+from batchspool import SpoolLoader, spool
 from batchspool.producers import DataProviderBase
 
-from .harness import FORK, Row, isolated, queued, rate, scratch
+from .harness import FORK, Row, isolated, rate, scratch
 
 ROUNDS = 3
 
@@ -69,7 +69,7 @@ class Texts(Dataset):
 
 
 class FloatImages(Dataset):
-    """Ready images of 3 x 224 x 224 floats: 38.5 MB a batch, from a table far larger than the CPU's cache."""
+    """Ready images of 3 x 224 x 224 floats: 38.5 MB a batch, from a table of 300 MB."""
 
     batch_size, collate_fn = 64, None
 
@@ -126,7 +126,7 @@ class Jpegs(Dataset):
 
 
 class Delayed(Dataset):
-    """Like reads from an object store: a lognormal wait with a median of 1 ms and sigma 2, up to a second."""
+    """Like an object store: a lognormal wait with a median of 1 ms and sigma 2, up to a second."""
 
     batch_size, collate_fn = 8, None
 
@@ -220,7 +220,9 @@ def spdl_threads(data, workers, shuffle):
     indexes = epochs(DataLoader(data, data.batch_size, shuffle).batch_sampler)
     builder = PipelineBuilder().add_source(indexes)
     collate_fn = data.collate_fn or default_collate
-    builder.pipe(lambda some: collate_fn([data[n] for n in some]), concurrency=workers, output_order="input")
+    builder.pipe(
+        lambda some: collate_fn([data[n] for n in some]), concurrency=workers, output_order="input"
+    )
     pipeline = builder.add_sink(4 * workers).build(num_threads=workers)
     with pipeline.auto_stop():
         yield pipeline.get_iterator()
@@ -244,6 +246,7 @@ def take(batches):
 
 def batches_per_s(loader, dataset, workers, seconds, **options):
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     one_thread()
     with loader(dataset(), workers, dataset is not Delayed, **options) as batches:
         take(batches)
@@ -254,14 +257,17 @@ def batches_per_s(loader, dataset, workers, seconds, **options):
 def compare(loaders, dataset, workers, seconds):
     """Return each loader's median rate. They take turns, so that a slow minute hits all alike."""
     rounds = [
-        {name: isolated(batches_per_s, loader, dataset, workers, seconds) for name, loader in loaders.items()}
+        {
+            name: isolated(batches_per_s, loader, dataset, workers, seconds)
+            for name, loader in loaders.items()
+        }
         for _ in range(ROUNDS)
     ]
     return {name: statistics.median(rates[name] for rates in rounds) for name in loaders}
 
 
 def rows(title, dataset, workers, seconds, usual=None, best=None, peers=PEERS):
-    """Yield a row for each peer. `usual` is the target against `DataLoader`, and `best` that against the best."""
+    """Yield a row for each peer. The targets are `usual` against `DataLoader`, `best` against the best."""
     rates = compare({"": spool_loader, **peers}, dataset, workers, seconds)
     ours, first = rates.pop(""), max(rates, key=rates.get)
     for name, theirs in rates.items():
@@ -326,12 +332,12 @@ class ImageProvider(DataProviderBase):
 
 
 def provider_rate():
-    config = Config("images", {"provider": "benchmarks.datasets:ImageProvider", "batch_size": 64})
+    """On a named queue, as with two terminals."""
     one_thread()
-    with queued(config, producers=2, supervised=True) as next_batch:
-        next_batch()
-        rate(next_batch, 1.5)
-        return rate(next_batch, 3)
+    with scratch() as queue, spool(ImageProvider, 2, queue=queue, batch_size=64) as data:
+        take(batches := iter(data))
+        rate(lambda: take(batches), 1.5)
+        return rate(lambda: take(batches), 3)
 
 
 def run(corpus):
@@ -343,7 +349,9 @@ def run(corpus):
     yield from rows("Float images", FloatImages, 2, 2, usual=2)
     yield from rows("Padded spectrograms", Spectrograms, 2, 2, usual=2)
     usual = isolated(batches_per_s, data_loader, FloatImages, 2, 3)
-    yield Row("Float images from a provider, against `DataLoader`", isolated(provider_rate), usual, "batches/s")
+    yield Row(
+        "Float images from a provider, against `DataLoader`", isolated(provider_rate), usual, "batches/s"
+    )
     yield from rows("JPEG", Jpegs, 2, 4, best=0.95)
     ours, theirs = (isolated(sweep, loader) for loader in (spool_loader, data_loader))
     yield Row("JPEG for four trainers, against four `DataLoader`s", ours, theirs, "batches/s", 3)
@@ -358,4 +366,6 @@ def run(corpus):
         seconds.append(spent_s)
     title = "First batch after a resume at example 8,960,000 of 10 million"
     yield Row(f"{title}, identical to the unbroken run", seconds[0], None, "s", 2, lower_is_better=True)
-    yield Row("The same, against `StatefulDataLoader` at example 896,000", *seconds, "s", lower_is_better=True)
+    yield Row(
+        "The same, against `StatefulDataLoader` at example 896,000", *seconds, "s", lower_is_better=True
+    )

@@ -20,7 +20,15 @@ from . import options
 
 WAITING_SHARE = 0.05
 BUSY_SHARE = 0.6
-_STREAM_KEYS = ("name", "provider", "fingerprint", "batch_size", "block_size", "batches_per_file", "collated")
+_STREAM_KEYS = (
+    "name",
+    "provider",
+    "fingerprint",
+    "batch_size",
+    "block_size",
+    "batches_per_file",
+    "collated",
+)
 
 
 def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:

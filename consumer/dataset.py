@@ -144,8 +144,8 @@ class DatasetConsumer:
         self._check_usable()
         if self._session.meta and self._meta.collated and size != self._meta.batch_size:
             raise ConfigError(
-                "this stream's batches are collated or vary in shape, so they cannot be cut into others. Set "
-                "batch_size in the producer's config."
+                "this stream's batches are collated or vary in shape, so they cannot be cut into others. "
+                "Set batch_size in the producer's config."
             )
         if check_index(size, "batch_size", 1) != self._batch_size:
             self._batch_size = int(size)
@@ -192,7 +192,7 @@ class DatasetConsumer:
         return (mark_fillers(batch, real, self._meta) for batch, real in self._evaluate(split, parts))
 
     def _pass_over_batches(self, split: str, count: int) -> Iterator[Batch]:
-        """Whole batches cannot be dealt out by rows, so a rank that has one too few takes a whole filler."""
+        """These cannot be dealt out by rows, so a rank that has one too few takes a whole filler."""
         steps = -(-count // self.world_size)
         share = self._share(0)._replace(stop=steps * self.world_size * self.batch_size)
         for step, (batch, _) in enumerate(self._evaluate(split, [(share, steps, 0)])):

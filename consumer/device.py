@@ -25,7 +25,7 @@ _WITHOUT_DOUBLES = {torch.float64: torch.float32, torch.complex128: torch.comple
 class Column(NamedTuple):
     name: str
     convert: Callable[[torch.Tensor], torch.Tensor]
-    """Returns one of `batches` on the device and in the field's dtype, sharing no memory with the others."""
+    """Returns one of `batches` on the device and in the field's dtype, sharing no memory with another."""
     batches: Sequence[torch.Tensor]
 
 

@@ -84,13 +84,13 @@ def mark_fillers(batch: Batch, real: int, meta: Meta) -> Batch:
 
 
 def mark_whole(batch: Any, is_real: bool, is_even: bool, meta: Meta) -> Any:
-    """Mark a batch that cannot be cut. Only a dict has room for the mark, which is needed unless `is_even`."""
+    """Mark a batch that cannot be cut. Only a dict can be marked, which is needed unless `is_even`."""
     if not isinstance(batch, dict):
         if is_even:
             return batch
         raise ConfigError(
-            f"the batches do not divide among the ranks, and a {type(batch).__name__} cannot be marked as a "
-            "filler. Collate into a dict, or use eval_batches."
+            f"the batches do not divide among the ranks, and a {type(batch).__name__} cannot be marked "
+            "as a filler. Collate into a dict, or use eval_batches."
         )
     tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim}
     roles = {name: role for name, role in meta.field_roles.items() if name in tensors}

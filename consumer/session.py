@@ -182,7 +182,7 @@ class QueueSession:
                 cursor for cursor in cursors if cursor.split == file.split and cursor.share.start < end
             ]
             if not behind or not self._wanted(file, behind, meta):
-                remove(self.queue.path(file))
+                self.queue.discard(file)
 
     def _wanted(self, file: FileId, cursors: list[Cursor], meta: Meta) -> bool:
         peers = self._everyone.look()

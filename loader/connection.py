@@ -1,4 +1,4 @@
-"""A `SpoolLoader`'s workers and queue: what they serve, and how a position becomes a place in the stream."""
+"""A `SpoolLoader`'s workers and queue: what they serve, and where a position lies in their stream."""
 
 import os
 import sys
@@ -130,7 +130,7 @@ class Connection:
         return str(self.data.meta["first_batches"][split])
 
     def take(self, epoch: int, done: int, rank: int, world_size: int) -> tuple[Any, Mapping[str, Any]]:
-        """Return a rank's batch of the step after `done` batches of an epoch, and the note that came with it."""
+        """Return a rank's batch of the step after `done` batches of an epoch, and its note."""
         split, recipe = self._split or self._bind(), self._plan.recipe
         if self._next != (epoch, done, rank, world_size):
             self._aim(epoch, done, rank, world_size)
@@ -147,7 +147,7 @@ class Connection:
         return batch, note
 
     def _aim(self, epoch: int, done: int, rank: int, world_size: int) -> None:
-        """Count steps from the very first where that is possible, since only then can trainers share files."""
+        """Count steps from the very first where possible, since only then can trainers share files."""
         recipe, index = self._plan.recipe, 0
         controls: dict[str, Any] = {"rank": rank, "world_size": world_size} if world_size > 1 else {}
         if (recipe.sampler is None or not epoch) and done % world_size == 0:
@@ -183,9 +183,10 @@ class Connection:
         theirs = max(served.values(), key=lambda own: sum(own.get(key) == ours[key] for key in ours))
         mine, other = ours.get("attributes", {}), theirs.get("attributes", {})
         names = [f"dataset.{name}" for name in mine | other if mine.get(name) != other.get(name)]
+        found = differences(_binding(ours), _binding(theirs), "this loader", "the queue")
         return (
-            f"another dataset: {differences(_binding(ours), _binding(theirs), 'this loader', 'the queue')}. "
+            f"another dataset: {found}. "
             + f"They differ in {', '.join(names)}. " * bool(names and mine and other)
-            + "Give each dataset a queue of its own. If the two do give the same batches, say so with the same "
-            "dataset_id on both sides."
+            + "Give each dataset a queue of its own. If the two do give the same batches, say so with "
+            "the same dataset_id on both sides."
         )

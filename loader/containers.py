@@ -1,7 +1,7 @@
 """Deliver a stored batch as its collator made it: with its NumPy arrays, and in its own classes.
 
 A queue gives only a class's name. It is looked for among the namedtuples and dataclasses that this process
-has already, and an instance is filled without calling the class. So no name makes anything be imported or run.
+has already, and an instance is filled without calling the class. So no name gets anything imported or run.
 """
 
 import dataclasses

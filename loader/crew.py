@@ -27,7 +27,7 @@ import torch
 
 from ..common.errors import BatchspoolError, ConfigError, ProviderError
 from ..common.filesystem import lock
-from ..common.protocol.directory import QueueDir
+from ..common.protocol.directory import SPARES, QueueDir
 from ..common.protocol.members import Roster
 from ..common.signals import Stopped
 from ..producers.serving.supervisor import MAX_DEATHS, Source, end_with, supervise
@@ -45,7 +45,7 @@ run_pickled(job, pipe)
 
 
 class PrivateQueue:
-    """A temporary directory. Its owner holds a lock in it, by which the next one finds those of the dead."""
+    """A temporary directory. Its owner holds a lock in it, so that the next finds those of the dead."""
 
     def __init__(self) -> None:
         prefix = f"batchspool-queue-{socket.gethostname()}-"
@@ -54,6 +54,7 @@ class PrivateQueue:
                 if owner.stat().st_uid == os.getuid() and lock(file):
                     shutil.rmtree(owner.parent)
         self.path = tempfile.mkdtemp(prefix=prefix)
+        os.mkdir(Path(self.path, SPARES))
         self._held = Path(self.path, f"{_OWNER}.draft").open("wb")  # noqa: SIM115
         if lock(self._held):
             os.rename(self._held.name, Path(self.path, _OWNER))
@@ -163,7 +164,7 @@ class Crew:
 def _run_forked(job: Job, pipe: Connection) -> NoReturn:
     """Leave behind all that was the trainer's, and be the supervisor."""
     try:
-        gc.freeze()  # Collecting the trainer's garbage here would run its finalizers, and free CUDA tensors.
+        gc.freeze()  # Collecting the trainer's garbage would run its finalizers, and free CUDA tensors.
         os.setsid()
         signal.set_wakeup_fd(-1)
         for number in signal.valid_signals():

@@ -72,7 +72,7 @@ def spool(
     queue: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> OwningConsumer:
-    """Return a `DatasetConsumer` with producers of its own, which end when it is closed or its process dies.
+    """Return a `DatasetConsumer` with producers of its own, which end with it or with its process.
 
     The producers run in a new interpreter, so they may use CUDA. This call does not wait for them. If they
     fail, their error is raised by the next call that has to wait.

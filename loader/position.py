@@ -82,5 +82,5 @@ class Position:
                     "a changed sampler needs a length, to go on in the middle of an epoch"
                 ) from None
         self.epoch, self.done = saved.epoch, done if batches is None else min(done, batches)
-        self.batches, self.is_restored = batches, True
+        self.batches, self.is_restored = batches if self.done else None, True
         return saved.first_batch if strict and not is_resized else None

@@ -48,4 +48,5 @@ def skipping_view(loader: "SpoolLoader") -> dict[str, Any]:
         "batch_sampler": steps,
         "collate_fn": lambda batch: batch,
         "generator": torch.Generator(),
+        "prefetch_factor": None,
     }

@@ -4,15 +4,16 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
+from torch.utils.data import BatchSampler
 
 from ..common.errors import ConfigError, StreamMismatchError
 from ..common.format.migrations import LOADER_VERSION
 from ..consumer.dataset import place_of
 from ..consumer.state import check_index
-from ..producers.datasets.recipe import Recipe
+from ..producers.datasets.recipe import Recipe, layers_of
 from .connection import Connection, Plan
 from .position import NOT_STRICT, Position
 from .skipping import skipping_view
@@ -29,9 +30,9 @@ class SpoolLoader:
                 ...
                 state = loader.state_dict()
 
-    Each `for` is one epoch, or the rest of a loaded one. Workers start with the first, stay until `close`, and
-    end with this process. Random draws in the dataset and the collator follow from `seed` and the batch's
-    number. Use a loader from one thread.
+    Each `for` is one epoch, or the rest of a loaded one. Workers start with the first, stay until
+    `close`, and end with this process. Random draws in the dataset and the collator follow from `seed` and
+    the batch's number. Use a loader from one thread.
 
     Args:
         dataset, batch_size, shuffle, sampler, batch_sampler, collate_fn, pin_memory, drop_last,
@@ -42,17 +43,17 @@ class SpoolLoader:
         multiprocessing_context: "spawn" or "forkserver" starts workers in a new interpreter, where they may
             use CUDA. By default they are forked, on Linux.
         prefetch_factor: Files to keep ready for each worker.
-        persistent_workers: If true, workers are kept even after you have changed the dataset, the collator or
+        persistent_workers: If true, workers are kept even after a change to the dataset, the collator or
             the sampler. Otherwise they are then started again for the next epoch.
         seed: Decides the shuffle and every draw. It is 0 by default, or a `DistributedSampler`'s.
         device: Where tensors are delivered.
         queue: A directory. Loaders that name the same one share one set of workers, and must have the same
             dataset and arguments. By default the queue is private and temporary.
-        rank, world_size: The data-parallel position, by default torch.distributed's. Set `world_size=1` for a
-            dataset that you have divided among the ranks yourself.
+        rank, world_size: The data-parallel position, by default torch.distributed's. Set `world_size=1`
+            for a dataset that you have divided among the ranks yourself.
         bad_examples: With "skip", an example that raises is replaced by another, and counted in `stats`.
         reproducible: False for a dataset that cannot give the same bits twice. The order stays exact.
-        dataset_id: With `queue`, your own name for the dataset, compared in place of a hash of its contents.
+        dataset_id: With `queue`, your own name for the dataset, compared in place of its hash.
         batches_per_file: By default, as many as take a tenth of a second or 16 MB.
 
     Raises:
@@ -127,8 +128,14 @@ class SpoolLoader:
         self._given_place = (rank, world_size)
         self._place()
         self.sampler = self._position = Position(recipe)
+        if batch_sampler is None and batch_size is not None:
+            batch_sampler = BatchSampler(cast(Any, self.sampler), batch_size, drop_last)
+        self._arguments["batch_sampler"] = batch_sampler
         # A program may go on calling `set_epoch` on the sampler that it gave us.
-        self._told = next((own for own in (sampler, batch_sampler) if hasattr(own, "epoch")), None)
+        layers = layers_of(batch_sampler if sampler is None else sampler)
+        self._told = next(
+            (own for own in layers if own is not self.sampler and hasattr(own, "set_epoch")), None
+        )
         self._told_epoch = 0
         self._outline = None if persistent_workers else recipe.outline()
         self._first_batch: str | None = None  # Of a loaded state, and then of our own workers.
@@ -167,9 +174,9 @@ class SpoolLoader:
         position = self._position
         if position.done and not position.is_restored:
             position.set_epoch(position.epoch + 1)
-        if (told := getattr(self._told, "epoch", 0)) != self._told_epoch and isinstance(told, int):
+        if (told := getattr(self._told, "epoch", 0)) != self._told_epoch and type(told) is int:
             self._told_epoch = told
-            position.set_epoch(told)
+            position.set_epoch(max(told, 0))
         if self._outline is not None and self._outline != (outline := self._recipe.outline()):
             self._outline, self._is_steady, self._first_batch = outline, False, None
             self.close()
@@ -186,7 +193,7 @@ class SpoolLoader:
         self._position.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the batches handed out: small, JSON-able, and the same on every rank."""
+        """Return the position after the batches handed out: small, JSON-able, the same on every rank."""
         position = self._position
         return {
             "loader_version": LOADER_VERSION,
@@ -200,8 +207,8 @@ class SpoolLoader:
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Let the next loop go on from a saved state, with any number of ranks and workers.
 
-        A state of another dataset or other arguments is refused, here or at the first batch, unless `strict`
-        is false. `batch_size` may change if the examples done are a whole number of the new batches.
+        A state of another dataset or other arguments is refused, here or at the first batch, unless
+        `strict` is false. `batch_size` may change if the examples done are a whole number of new batches.
         """
         first_batch = self._position.load(state, strict=strict)
         self._first_batch = first_batch if self._is_steady else None
@@ -209,7 +216,7 @@ class SpoolLoader:
             self._connection.is_checked = False
 
     def stats(self) -> dict[str, float]:
-        """Return `DatasetConsumer.stats` for the present workers, and this rank's count of `bad_examples`."""
+        """Return `DatasetConsumer.stats` for the present workers, and this rank's `bad_examples`."""
         return (self._connection.data.stats() if self._connection else {}) | {
             "bad_examples": self._bad_examples
         }
@@ -229,7 +236,7 @@ class SpoolLoader:
         return place_of(*self._given_place)
 
     def _take(self, rank: int, world_size: int) -> Any:
-        """Return the next batch. If this raises anything but `StopIteration`, the position has not moved."""
+        """Return the next batch. After an error, the position has not moved."""
         position, connection = self._position, self._connection
         if position.is_at_end(world_size):
             position.set_epoch(position.epoch + 1)
@@ -257,8 +264,8 @@ class SpoolLoader:
         if found and self._first_batch not in (None, found):
             raise StreamMismatchError(
                 "the saved state is of other data: the arguments are the same, but the first batch is not. "
-                "The dataset, its order (as after an unseeded random_split), a transform, the collator or a "
-                f"library has changed. {NOT_STRICT}"
+                "The dataset, its order (as after an unseeded random_split), a transform, the collator "
+                f"or a library has changed. {NOT_STRICT}"
             )
         self._first_batch, connection.is_checked = found, True
 
@@ -281,8 +288,8 @@ class _Epoch:
             raise StopIteration
         if self._serial != self._loader._epochs_begun:
             raise ConfigError(
-                "a SpoolLoader has one position, and a newer loop over it has begun. To go through a dataset "
-                "twice at once, as when you evaluate on it in the middle of an epoch, make a second loader."
+                "a SpoolLoader has one position, and a newer loop over it has begun. For two loops "
+                "at once, as when you evaluate in the middle of an epoch, make a second loader."
             )
         try:
             return self._loader._take(*self._place)

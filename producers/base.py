@@ -27,6 +27,7 @@ from .columns import Columns, NotRows, Value, as_values, complete_schema
 from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
 
+BACKLOG_BYTES = 2**31
 USUAL_BATCHES = 100
 USUAL_FILE_BYTES = 16 << 20
 """A file whose size is left to us holds at most these, or else one batch."""
@@ -200,14 +201,14 @@ class DataProviderBase:
     def why_not_reproducible(self, differing: list[str]) -> str:
         """Return the message for a first file that gave other values when it was built again."""
         return (
-            f"{type(self).__name__} is not reproducible: building the same file twice gave different values "
-            f"in {differing}, so a resumed run would see other data. {REMEDY} If only rounding differs, as "
-            "with a model on a GPU, set `reproducible = False` on the class."
+            f"{type(self).__name__} is not reproducible: building the same file twice gave different "
+            f"values in {differing}, so a resumed run would see other data. {REMEDY} If only rounding "
+            "differs, as with a model on a GPU, set `reproducible = False` on the class."
         )
 
     def backlog_bytes(self, file_bytes: int) -> int:
         """Return `max_backlog_bytes`, or its default for files of this size."""
-        return int(self.config.max_backlog_bytes or max(2**31, 3 * file_bytes))
+        return int(self.config.max_backlog_bytes or max(BACKLOG_BYTES, 3 * file_bytes))
 
     def loaded_stream(self) -> Stream:
         """Name the stream that this provider has loaded, or raise if its files have changed since."""
@@ -277,7 +278,7 @@ class DataProviderBase:
         return usual
 
     def build_file(self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None) -> Contents:
-        """Return a file's tensors in their stored types, or its batches. This reseeds the global generators."""
+        """Return a file's tensors as stored, or its batches. This reseeds the global generators."""
         contents = self._build(split, file_idx, controls or {}, self.file_batches)
         self._has_built = True
         return contents
@@ -289,17 +290,18 @@ class DataProviderBase:
     def _build(self, split: str, file_idx: int, controls: Mapping[str, Any], count: int) -> Contents:
         """Try rows first. Whatever does not fit them is built again, and stored as whole batches."""
         address, self._last_file = (split, file_idx, controls, count), None
-        if not self.collated:
-            try:
-                return self.build_rows(self._request(*address))
-            except NotRows:
-                if not self._has_built:
-                    self.fields = self._declared_fields
-                    sampled = self._sampled(self._request(split, file_idx, controls, USUAL_BATCHES))
-                    if self._is_batchwise:
-                        refuse_other_size(sampled, self.config.batch_size)
-                    self.collated = True
-        return self.build_batches(self._request(*address))
+        if self.collated:
+            return self.build_batches(self._request(*address))
+        with suppress(NotRows):
+            return self.build_rows(self._request(*address))
+        if self._has_built:
+            return self.build_batches(self._request(*address))
+        if self._is_batchwise:
+            sampled = self._sampled(self._request(split, file_idx, controls, USUAL_BATCHES))
+            refuse_other_size(sampled, self.config.batch_size)
+        self.fields = self._declared_fields
+        packed, self.collated = self.build_batches(self._request(*address)), True
+        return packed
 
     def build_batches(self, request: FileRequest) -> PackedBatches:
         """Return the batches of a request, each stored whole."""

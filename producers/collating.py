@@ -25,7 +25,9 @@ def cut_batches(result: Any, rows: int, size: int) -> Iterator[Any]:
     def cut(value: Any, start: int, path: str) -> Any:
         if isinstance(value, Mapping):
             return {key: cut(item, start, f"{path}[{key!r}]") for key, item in value.items()}
-        if not (isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim)):
+        if not (
+            isinstance(value, list | tuple) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim)
+        ):
             return value
         if len(value) != rows:
             raise ProviderError(
@@ -79,6 +81,6 @@ def refuse_other_size(batches: Iterator[Any], size: int) -> None:
         if len(seen) > 1 or len({len(array) for array in arrays}) > 1 or len(arrays[0]) == size:
             return
     raise ProviderError(
-        f"sample_batch returned the shape {seen.pop()[0]}, but every field needs {size} rows, the batch_size. "
+        f"sample_batch returned the shape {seen.pop()[0]}, but every field needs {size} rows. "
         "If the first axis is not the batch's, set `collated = True` on the class."
     )

@@ -81,8 +81,8 @@ class Columns:
         if values.keys() != self._columns.keys():
             raise ProviderError(
                 f"{self._method} returned the fields {list(values)}, but the stream has "
-                f"{list(self._columns)}. Every batch of every split needs the same fields, unless the class "
-                "sets `collated = True`."
+                f"{list(self._columns)}. Every batch of every split needs the same fields, unless "
+                "the class sets `collated = True`."
             )
         size = 0
         for name, column in self._columns.items():

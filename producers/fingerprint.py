@@ -82,7 +82,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 
 def classes_of(provider: type, config: BaseModel) -> frozenset[Any]:
-    """Return a provider's class, those of the settings, selectors and sources in its config, and its functions."""
+    """Return a provider's class, and the classes and functions in its config."""
     parts = [part for part in _parts(config) if isinstance(part, BaseModel) or callable(part)]
     return frozenset([provider, *(p if isinstance(p, type | FunctionType) else type(p) for p in parts)])
 

@@ -91,7 +91,7 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def users_classes(classes: Iterable[Any]) -> set[Any]:
-    """Return those of `classes` and their bases that are not ours, pydantic's or Python's. Functions too."""
+    """Return those of `classes` and their bases that are not ours, pydantic's or Python's."""
     others = {"batchspool", "pydantic", *sys.stdlib_module_names}
     bases = {base for cls in classes for base in getattr(cls, "__mro__", [cls])}
     return {base for base in bases if base.__module__.partition(".")[0] not in others}

@@ -3,7 +3,7 @@
 import ctypes
 from typing import Any, NamedTuple
 
-NOTE_BYTES = 256
+NOTE_BYTES = 4096
 
 
 class Place(NamedTuple):
@@ -14,20 +14,20 @@ class Place(NamedTuple):
     """0 if it has no supervisor."""
     doing: Any
     """What it is working on now, in words. Empty between such steps."""
-    suspect: Any
-    """What the last worker to die was doing. Whoever does that next can go more slowly, and say more."""
+    suspects: Any
+    """What the last workers to die were doing. Whoever does that next can go more slowly, and say more."""
 
     def note(self, text: str) -> None:
         self.doing.value = text.encode(errors="replace")[: NOTE_BYTES - 1]
 
     def is_suspect(self) -> bool:
-        """Say whether a worker has died on what this one is doing, or on a part of it, noted as "x, in y"."""
-        return bool(self.suspect.value.rpartition(b", in ")[2] == self.doing.value)
+        """Say whether a worker has died on what this one is doing, or on a note that ends with it."""
+        return self.doing.value + b"\n" in self.suspects.value
 
     def blame(self) -> str:
         """Return what a dead worker was doing, and warn the others."""
         if self.doing.value:
-            self.suspect.value = self.doing.value
+            self.suspects.value = (self.suspects.value + self.doing.value + b"\n")[1 - NOTE_BYTES :]
         return str(self.doing.value.decode(errors="replace"))
 
 

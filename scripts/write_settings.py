@@ -13,9 +13,9 @@ PAGE = Path(__file__).parent.parent / "docs/settings.md"
 INTRODUCTION = """# Settings
 
 `provider` is a built-in name, `file.py:Class` or `module:Class`. An unknown key is an error. Every key
-but `max_backlog_files`, `max_backlog_bytes`, `max_build_s`, `val_loss_stale_count` and those in `[train]`
-is part of the stream's fingerprint, where files and tokenizers count by their content. Some
-providers [leave out](consumer.md#positions-and-batch-sizes) `batch_size` and `batches_per_file` too.
+but `max_backlog_files`, `max_backlog_bytes`, `max_build_s`, `reproducible`, `val_loss_stale_count` and
+those in `[train]` is part of the stream's fingerprint, where files and tokenizers count by their content.
+Some providers [leave out](consumer.md#positions-and-batch-sizes) `batch_size` and `batches_per_file` too.
 """
 
 

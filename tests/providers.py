@@ -175,3 +175,48 @@ class OnAnotherDevice(DataProviderBase):
     def sample_batch(self, split, rng):
         x = rng.integers(100, size=(self.config.batch_size, 3))
         return {"x": x, "half": torch.from_numpy(x).bfloat16()}
+
+
+class Ragged(DataProviderBase):
+    def sample_batch(self, split, rng):
+        lengths = rng.integers(1, 9, self.config.batch_size)
+        x = rng.integers(100, size=(len(lengths), lengths.max()))
+        about = {"names": [f"{split} {n}" for n in lengths], "longest": int(lengths.max()), "none": None}
+        return {"x": x, "y": x.copy(), "about": about, "parts": (torch.randn(3).bfloat16(), [x[0], 0.5])}
+
+
+class RarelyShort(DataProviderBase):
+    """Its first files are rows of one shape, and its fourth is not."""
+
+    def sample_file(self, request):
+        rows, size = request.first_row + np.arange(request.rows), self.config.batch_size
+        if request.file_idx != 3:
+            return {"x": np.tile(rows[:, None], 4), "row": rows.tolist()}
+        return [{"x": np.tile(own[:, None], 2), "row": own.tolist()} for own in rows.reshape(-1, size)]
+
+
+class Captioned(CharDiffusion):
+    def sample_file(self, request):
+        return super().sample_file(request) | {"caption": [f"row {n}" for n in range(request.rows)]}
+
+
+class Images(DataProviderBase):
+    def sample_batch(self, split, rng):
+        return {"x": np.full((self.config.batch_size, 3, 224, 224), rng.random(), np.float32)}
+
+
+class Slow(InOrder):
+    """Each worker is slow by another amount."""
+
+    size_independent = True
+
+    def sample_file(self, request):
+        time.sleep(request.rows / self.config.batch_size * 0.02 * 2 ** (os.getpid() % 3))
+        return super().sample_file(request)
+
+
+class Swelling(DataProviderBase):
+    collated = True
+
+    def sample_file(self, request):
+        return [{"x": rng.random(10 if request.file_idx < 2 else 100_000)} for rng in request.rng.spawn(4)]

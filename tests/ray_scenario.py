@@ -9,7 +9,9 @@ from pathlib import Path
 
 import psutil
 from support import TESTS, Command, config, expected, gone, take, until
+from user_data import Words, pad, read
 
+from batchspool import SpoolLoader
 from batchspool.common.protocol.directory import QueueDir
 from batchspool.common.protocol.members import Roster
 from batchspool.consumer import DatasetConsumer
@@ -42,9 +44,9 @@ def node(*options):
     return Command(["unshare", "--mount", "sh", "-c", hide, "sh", *start], logs=here).says("started")
 
 
-def launch(*options):
+def launch(*options, config="job"):
     return Command(
-        [BIN / "batchspool", "produce", "code/job.toml", f"--ray={ADDRESS}", *options],
+        [BIN / "batchspool", "produce", f"code/{config}.toml", f"--ray={ADDRESS}", *options],
         logs=here,
         env=os.environ | {"HF_HOME": "/models"},
     )
@@ -89,4 +91,18 @@ said = len(job.output)
 job.ctrl_c()
 assert "Traceback" not in job.succeeds()[said:]
 until(lambda: all(map(gone, workers)))
+
+(here / "code/user_data.py").write_text((TESTS / "user_data.py").read_text())
+(here / "code/words.toml").write_text(
+    'provider = "dataset"\ndataset = "user_data.py:make_words"\ncollate_fn = "user_data.py:pad"\n'
+    "shuffle = true"
+)
+job = launch("--queue=words", "--workers=2", config="words").says("Producing")
+ours, alone = (
+    SpoolLoader(Words(), 16, shuffle=True, collate_fn=pad, **options)
+    for options in ({"queue": "words", "num_workers": 0}, {})
+)
+assert read(ours, 300) == read(alone, 300)
+job.ctrl_c()
+job.succeeds()
 print("The stream survived the loss of a node.")

@@ -116,7 +116,7 @@ def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
 def _inspect_whole(
     name: str, batch: Any, metadata: Mapping[str, Any], meta: Mapping[str, Any], index: int, shown_rows: int
 ) -> Inspection:
-    """List every part of a batch that is stored whole. Its rows of tokens, if it has any, are shown as usual."""
+    """List every part of a batch that is stored whole. Any rows of tokens are also shown as usual."""
     parts = dict(_parts(batch, "batch"))
     found = Inspection(f"{name}: {metadata['split']} batch {index:,}", {}, {}, [])
     roles = {key: role for key, role in meta["field_roles"].items() if f"batch[{key!r}]" in parts}
@@ -128,7 +128,9 @@ def _inspect_whole(
     for path, part in islice(parts.items(), MAX_PARTS):
         if isinstance(part, torch.Tensor):
             path += f": {tuple(part.shape)} {str(part.dtype).removeprefix('torch.')}"
-            text = np.array2string((part.float() if part.is_floating_point() else part).numpy(), threshold=64)
+            text = np.array2string(
+                (part.float() if part.is_floating_point() else part).numpy(), threshold=64
+            )
         else:
             text = _SHORT.repr(part)
         rows[path] = [(Kind.CONTEXT, text)]
@@ -145,7 +147,9 @@ def _parts(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         for key, item in value.items():
             step = f".{key}" if kind in ("namedtuple", "dataclass") else f"[{key!r}]"
             yield from () if key == CLASS else _parts(item, path + step)
-    elif isinstance(value, list | tuple) and any(isinstance(item, torch.Tensor | dict | list) for item in value):
+    elif isinstance(value, list | tuple) and any(
+        isinstance(item, torch.Tensor | dict | list) for item in value
+    ):
         for number, item in enumerate(value):
             yield from _parts(item, f"{path}[{number}]")
     else:

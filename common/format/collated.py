@@ -31,7 +31,7 @@ ERROR = "error"
 
 
 class Noted(NamedTuple):
-    """A batch, and builtin values that reach the consumer beside it."""
+    """A batch, and builtin values that reach the consumer beside it. If it is refused, they say so."""
 
     batch: Any
     note: dict[str, Any]
@@ -68,7 +68,7 @@ class StoredBatch(NamedTuple):
         return trees.decode(self.opcodes, load, record)
 
     def digest(self) -> str:
-        """Hash the values that a trainer receives. Saved states hold this, so it must not follow storage."""
+        """Hash the values that a trainer receives. Saved states hold this, so it must never change."""
 
         def summary(tensor: torch.Tensor) -> tuple[Any, ...]:
             data = tensor.reshape(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
@@ -98,9 +98,14 @@ class PackedBatches:
         self._directory: list[bytes] = []
         self._parts: list[Any] = []
         for batch in batches:
-            batch, note = batch if type(batch) is Noted else (batch, {})
+            batch, note = batch if (is_noted := type(batch) is Noted) else (batch, {})
             start, self._parts = self.nbytes, []
-            opcodes = trees.encode(batch, self._store)
+            try:
+                opcodes = trees.encode(batch, self._store)
+            except ProviderError as error:
+                if not is_noted:
+                    raise
+                opcodes, note = trees.encode(None, self._store), note | {ERROR: str(error)}
             parts = [b"".join(self._parts)] if len(self._entries) < count - 1 else self._parts
             self._entries.append(
                 _Entry(opcodes, parts, start, self.nbytes, _checksum(opcodes, parts), note)

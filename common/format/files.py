@@ -50,7 +50,7 @@ class FileFormat:
     def write(
         self, target: IO[bytes], file: FileId, contents: Contents, controls: Mapping[str, Any]
     ) -> None:
-        """Tensors must be contiguous, on the CPU, each the whole of its storage, and in their stored types."""
+        """Tensors must be contiguous, on the CPU, each all of its storage, and in their stored types."""
         metadata = {
             "format_version": FILE_VERSION,
             "fingerprint": self.fingerprint,

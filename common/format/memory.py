@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import DamagedFileError, ProviderError
+from ..filesystem import lock
 
 MAX_FILE_BYTES = 2**31
 LARGE_BYTES = 1 << 20
@@ -24,10 +25,10 @@ MOST_PINNED = 8
 """A part is handed over in place if it keeps at most this many times its own size alive."""
 LOCAL_FILESYSTEMS = {"ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"}
 
-_LIBC = ctypes.CDLL(None)
-_LIBC.mmap.restype = ctypes.c_ssize_t
-_LIBC.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_LIBC.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+MOST_MAPPED = 32
+"""Each mapping holds a descriptor and a deleted file. If a trainer keeps more, the rest are read."""
+
+_mapped: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def check_file_size(size: int) -> None:
@@ -49,7 +50,7 @@ def read_spans(descriptor: int, spans: Sequence[Sequence[int]]) -> list[NDArray[
     arrays, runs, end = [], list[tuple[int, list[Any]]](), -1
     for start, stop in spans:
         is_large = stop - start >= max(LARGE_BYTES, size / MOST_PINNED)
-        array = _map(descriptor, start, stop) if is_large and _is_local(descriptor) else None
+        array = _map(descriptor, start, stop) if is_large else None
         if array is None:
             array = np.empty(stop - start, np.uint8)
             if start != end or len(runs[-1][1]) == 1024:
@@ -75,20 +76,18 @@ def fill(descriptor: int, array: NDArray[Any], offset: int) -> None:
 
 
 def _map(descriptor: int, start: int, stop: int) -> NDArray[np.uint8] | None:
-    """Map copy-on-write. Python's own `mmap` would hold a descriptor for each batch that a user keeps."""
-    skipped = start % mmap.PAGESIZE
-    length, access = stop - start + skipped, mmap.PROT_READ | mmap.PROT_WRITE
-    address = _LIBC.mmap(None, length, access, mmap.MAP_PRIVATE, descriptor, start - skipped)
-    if address == -1:
+    """Map copy-on-write. A shared lock lasts as long as the mapping, so the file is not reused."""
+    if len(_mapped) >= MOST_MAPPED or not _is_local(descriptor) or lock(descriptor, shared=True) is False:
         return None
-    owner = _Mapping(address + skipped, stop - start)
-    weakref.finalize(owner, _LIBC.munmap, address, length).atexit = False
-    return np.asarray(owner)
-
-
-class _Mapping:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1"}
+    skipped = start % mmap.ALLOCATIONGRANULARITY
+    try:
+        mapping = mmap.mmap(
+            descriptor, stop - start + skipped, access=mmap.ACCESS_COPY, offset=start - skipped
+        )
+    except OSError:
+        return None
+    _mapped.add(mapping)
+    return np.frombuffer(mapping, np.uint8, offset=skipped)
 
 
 _local: dict[int, bool] = {}
@@ -118,7 +117,7 @@ def reuse_large_buffers() -> None:
 
 def reuse_all_buffers(file_bytes: int) -> None:
     """Do the same for blocks of any size. It changes the allocator for good, so it is for producers."""
-    if hasattr(_LIBC, "mallopt") and file_bytes > 24 << 20:
+    if file_bytes > LARGE_BYTES and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_max = -1, -4
-        _LIBC.mallopt(trim_threshold, min(6 * file_bytes, MAX_FILE_BYTES - 1))
-        _LIBC.mallopt(mmap_max, 0)
+        mallopt(trim_threshold, min(6 * file_bytes + (64 << 20), MAX_FILE_BYTES - 1))
+        mallopt(mmap_max, 0)

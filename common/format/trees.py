@@ -209,7 +209,7 @@ def decode(
     tensor: Callable[[str, torch.dtype, tuple[int, ...]], Any],
     record: Callable[[Label, dict[Any, Any]], Any],
 ) -> Any:
-    """Build a batch: each tensor from its key, type and shape, and each special container from its fields."""
+    """Build a batch: a tensor from its key, type and shape, and a special container from its fields."""
     # In one frame, or else the unpickler would call `read` for each opcode.
     decoder = _Decoder(io.BytesIO(b"\x80\x04\x95%b%b." % (struct.pack("<Q", len(opcodes) + 1), opcodes)))
     decoder.names = {

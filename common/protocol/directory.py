@@ -12,12 +12,12 @@ import secrets
 import stat
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import PurePath
 from typing import BinaryIO, NamedTuple
 
 from ..errors import ConfigError, QueueError
-from ..filesystem import replacing
+from ..filesystem import lock, remove, replacing
 
 SPLITS = ("train", "val")
 """Those of most streams. Every queue has their folders."""
@@ -25,6 +25,10 @@ DRAFTS, CURSORS, FAILURES = ".drafts", ".cursors", ".failures"
 MEMBERS, TRAINERS = ".members", ".trainers"
 """Producers and trainers are listed apart, so that no rank has to list all the others."""
 PRIVATE_FOLDERS = (DRAFTS, CURSORS, MEMBERS, TRAINERS, FAILURES)
+SPARES = ".spares"
+"""If a queue has this folder, used files wait in it to be overwritten, which is several times as fast as
+filling a new one. Only a private queue has it, since someone else might have such a file open."""
+MOST_SPARES_IN_USE = 4
 
 # Pieces of the patterns that recognise our own names. Nothing else is ever deleted.
 OWNER = r"([0-9a-f]{20})"
@@ -79,6 +83,7 @@ class QueueDir:
         self.splits: Sequence[str] = SPLITS
         """A producer sets its own here, so that their folders are made."""
         self._access: tuple[int, int] | None = None
+        self._spares: bool | None = None
 
     def __str__(self) -> str:
         return self.root
@@ -150,6 +155,39 @@ class QueueDir:
         file = open(path, "xb", buffering=1 << 16)  # noqa: SIM115
         self._share(file.fileno(), 0o666)
         return file
+
+    def discard(self, file: FileId) -> None:
+        """Take a used file out of the queue."""
+        if not self._has_spares():
+            remove(self.path(file))
+            return
+        with suppress(OSError):
+            os.rename(self.path(file), self.path(SPARES, f"{time.monotonic_ns():020d}"))
+
+    def create_large(self, path: str) -> BinaryIO:
+        """Do as `create` does, with a spare file if there is one. Truncate it after writing."""
+        spares = self.spares()
+        for number, name in enumerate(spares):
+            with suppress(OSError), ExitStack() as unused:
+                file = unused.enter_context(
+                    open(os.open(spare := self.path(SPARES, name), os.O_WRONLY), "wb")
+                )
+                if lock(file):  # Otherwise a batch in the trainer's hands still lies in it.
+                    os.rename(spare, path)
+                    unused.pop_all()
+                    return file
+                if number < len(spares) - MOST_SPARES_IN_USE:
+                    remove(spare)
+        return self.create(path)
+
+    def spares(self) -> list[str]:
+        """Return their names, the oldest first."""
+        return sorted(self.names(SPARES)) if self._has_spares() else []
+
+    def _has_spares(self) -> bool:
+        if self._spares is None:
+            self._spares = SPARES in self.names()
+        return self._spares
 
     def publish(self, data: bytes, path: str, owner: str) -> None:
         """Show `path` whole or not at all. A killed writer leaves at most a draft."""

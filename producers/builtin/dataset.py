@@ -39,7 +39,7 @@ class DatasetSettings(DataProviderBase.Config):
 
 
 class DatasetProvider(DataProviderBase):
-    """Each split goes through its dataset in epochs. A batch's draws follow from the seed and its number."""
+    """Each split goes through its dataset in epochs. Draws follow from the seed and the batch."""
 
     type_name = "dataset"
     size_independent = collated = is_known_pure = True
@@ -129,9 +129,9 @@ class DatasetProvider(DataProviderBase):
     def why_not_reproducible(self, differing: list[str]) -> str:
         return (
             "the dataset gave two different first batches for one seed, so a resumed run would see other "
-            "data. The generators of random, np.random and torch are seeded for each batch, and so are those "
+            "data. The generators of random, np.random and torch are seeded for each batch, as are those "
             "that the dataset and collate_fn keep. Look for np.random.default_rng() with no seed inside a "
-            "call, a counter or an iterator, the clock, or a transform that changes stored data in place. If "
+            "call, a counter or an iterator, the clock, or a transform that edits stored data in place. If "
             "that is as you want it, set reproducible=False: the order stays exact, and the values do not."
         )
 

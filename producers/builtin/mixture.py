@@ -151,7 +151,7 @@ class Mixture(DataProviderBase):
             s.name for s, part in zip(self.config.sources, self._parts, strict=True) if part.collated
         ]:
             raise ConfigError(
-                f"a mixture is made row by row, and the batches of the source {whole[0]!r} cannot be cut into "
+                f"a mixture is made row by row, and the batches of {whole[0]!r} cannot be cut into "
                 "rows. Mix datasets with torch's ConcatDataset and a WeightedRandomSampler instead."
             )
         self._check_alike()

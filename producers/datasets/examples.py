@@ -63,10 +63,8 @@ class Fetcher:
             self._dataset.set_epoch(step.epoch.number)
         self._epoch, skipped = step.epoch.number, list[tuple[str, str]]()
         where = f"batch {step.number} of epoch {step.epoch.number}"
-        try:
-            with self._as_worker():
-                examples = (self._many if self._fetch_many else self._each)(step, where, skipped)
-            # Not as a worker, for which `default_collate` would allocate shared memory.
+        with self._as_worker():
+            examples = (self._many if self._fetch_many else self._each)(step, where, skipped)
             worker.place.note(f"collating {where}")
             try:
                 return self._collate(examples if self._is_batched else examples[0]), skipped
@@ -75,8 +73,6 @@ class Fetcher:
                     f"collate_fn failed on {where}, with the examples {_shown(step.indexes)}:\n"
                     f"{users_traceback(error)}"
                 ) from None
-        finally:
-            worker.place.note("")
 
     def _find_generators(self) -> list[Any]:
         hasher = ObjectHasher(thorough=False)
@@ -94,9 +90,12 @@ class Fetcher:
     def _each(self, step: Step, where: str, skipped: list[tuple[str, str]]) -> list[Any]:
         self._seed(where)
         dataset, note, examples = self._dataset, worker.place.note, []
+        note(where)
+        is_suspect = worker.place.is_suspect()
         for slot, index in enumerate(step.indexes):
             for attempt in range(MOST_REPLACEMENTS + 1):
-                note(f"example {index!r}, in {where}")
+                if is_suspect:
+                    note(f"example {index!r}, in {where}")
                 try:
                     examples.append(dataset[index])
                     break
@@ -116,8 +115,8 @@ class Fetcher:
                 except Exception as error:
                     if is_last:
                         raise ExampleError(
-                            f"__getitems__ failed on {where}, with the examples {_shown(indexes)}, though on "
-                            f"none of them alone:\n{users_traceback(error)}"
+                            f"__getitems__ failed on {where}, with the examples {_shown(indexes)}, "
+                            f"though on none of them alone:\n{users_traceback(error)}"
                         ) from None
             self._seed(where)
             indexes = list(indexes)
@@ -149,20 +148,35 @@ class Fetcher:
                 not self._recipe.skips
             )
             raise ExampleError(
-                f"the dataset failed on example {index!r}, in {where}{more}:\n{users_traceback(error)}{advice}"
+                f"the dataset failed on example {index!r}, in {where}{more}:\n"
+                f"{users_traceback(error)}{advice}"
             ) from None
-        skipped.append((repr(index), f"{type(error).__name__}: {error}"[:300]))
+        if not attempt[1]:
+            skipped.append((repr(index), f"{type(error).__name__}: {error}"[:300]))
         position = self._bits(f"{where} instead of {attempt}") % step.epoch.examples
         return step.epoch.indexes(position, position + 1)[0]
 
     @contextmanager
     def _as_worker(self) -> Iterator[None]:
         """Let `get_worker_info` answer. Its `seed` is the same in every worker."""
-        before, torch_worker._worker_info = torch_worker._worker_info, self._info
+        collators = collating.default_collate_fn_map
+        before = (torch_worker._worker_info, collators[torch.Tensor])
+        torch_worker._worker_info = self._info
+        collators[torch.Tensor] = _stack if before[1] is collating.collate_tensor_fn else before[1]
         try:
             yield
         finally:
-            torch_worker._worker_info = before
+            torch_worker._worker_info, collators[torch.Tensor] = before
+            worker.place.note("")
+
+
+def _stack(tensors: Any, *, collate_fn_map: Any = None) -> Any:
+    """Stack as outside a worker, where `default_collate` would take the time to allocate shared memory."""
+    info, torch_worker._worker_info = torch_worker._worker_info, None
+    try:
+        return collating.collate_tensor_fn(tensors, collate_fn_map=collate_fn_map)
+    finally:
+        torch_worker._worker_info = info
 
 
 def _shown(indexes: list[Any]) -> str:
@@ -171,12 +185,13 @@ def _shown(indexes: list[Any]) -> str:
 
 def _stack_lazily(tensors: list[Any], *, collate_fn_map: Any = None) -> Any:
     first = tensors[0]
-    if type(first) is torch.Tensor and first.layout == torch.strided and not first.is_nested:
-        if first.nbytes >= STACKED_BYTES and all(
-            type(one) is torch.Tensor and one.shape == first.shape and one.dtype == first.dtype
-            for one in tensors
-        ):
-            return Stack(tensors)
+
+    def is_like_first(one: Any) -> bool:
+        return type(one) is torch.Tensor and one.shape == first.shape and one.dtype == first.dtype
+
+    is_dense = first.layout == torch.strided and not first.is_nested
+    if is_dense and first.nbytes >= STACKED_BYTES and all(map(is_like_first, tensors)):
+        return Stack(tensors)
     return collating.default_collate_fn_map[torch.Tensor](tensors, collate_fn_map=collate_fn_map)
 
 

@@ -27,6 +27,7 @@ import xxhash
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 SAMPLED_ITEMS, SAMPLED_BYTES, MOST_OBJECTS, MOST_DEPTH = 16, 1 << 22, 50_000, 100
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
+_NEVER_USERS = sys.stdlib_module_names | {"batchspool"}
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -44,8 +45,8 @@ class ObjectHasher:
     The state of a random generator is left out, and so is the `epoch` of anything that has `set_epoch`.
 
     Args:
-        thorough: Read every value, at the speed of copying it. Otherwise large containers are sampled, which
-            takes milliseconds, and shows whether an object has been changed in the usual ways.
+        thorough: Read every value, at the speed of copying it. Otherwise large containers are sampled,
+            which takes milliseconds, and shows whether an object has been changed in the usual ways.
         skip: Objects not to look into.
     """
 
@@ -178,11 +179,12 @@ def _is_users(value: Any) -> bool:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None) or ""
     file = getattr(sys.modules.get(name), "__file__", None) or ""
     is_installed = file.startswith(_LIBRARIES) or "site-packages" in file or "dist-packages" in file
-    return name == "__main__" or not (is_installed or name.partition(".")[0] in sys.stdlib_module_names)
+    is_installed |= name.partition(".")[0] in _NEVER_USERS
+    return name == "__main__" or not is_installed
 
 
 def _function(function: FunctionType) -> Iterator[Any]:
-    """Yield a function's name and what it closes over and, if it is the user's, its code and its globals."""
+    """Yield a function's name and closure and, if it is the user's, its code and its globals."""
     yield from (function.__qualname__, function.__defaults__, function.__kwdefaults__)
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.

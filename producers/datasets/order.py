@@ -3,6 +3,7 @@
 import copy
 from bisect import bisect_right
 from collections.abc import Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -107,7 +108,7 @@ class Order:
             batches = self._epoch(first + len(ends)).batches
             if not self._recipe.count_steps(batches, world):
                 raise ProviderError(
-                    f"epoch {first + len(ends)} has {batches} batches, too few for one step on {world} ranks. "
+                    f"epoch {first + len(ends)} has {batches} batches, too few for {world} ranks. "
                     "Check the dataset's length and the sampler, or set drop_last to false."
                 )
             steps = self._recipe.count_steps(max(batches - done * (not ends), 0), world)
@@ -190,7 +191,7 @@ class _SamplerDraws:
             return copy.deepcopy(sampler, memo)
         except TypeError as error:
             raise ProviderError(
-                f"the sampler cannot be copied ({error}), and workers must be able to start it over. Give a "
+                f"the sampler cannot be copied ({error}), and workers need to start it over. Give a "
                 "list, or an object whose __iter__ yields one epoch."
             ) from None
 
@@ -201,17 +202,15 @@ class _SamplerDraws:
             if hasattr(layer, "set_epoch"):
                 layer.set_epoch(epoch)
         most = 10**6 + 10 * (len(recipe.dataset) if isinstance(recipe.dataset, Sized) else 10**6)
-        try:
+        with suppress(TypeError, NotImplementedError):
             most = max(most, 2 * len(sampler))
-        except (TypeError, NotImplementedError):
-            pass
         # A batch sampler may fill one list again and again.
         items = map(list, sampler) if recipe.yields_batches else iter(sampler)
         drawn = list(islice(items, most + 1)) if most <= 2 * MOST_EXAMPLES else None
         if drawn is None or len(drawn) > most:
             raise ProviderError(
-                f"the {type(sampler).__name__} seems to be endless, and a sampler must yield one epoch of at "
-                f"most {MOST_EXAMPLES:,} examples. Let it stop, and loop over the loader again for the next."
+                f"the {type(sampler).__name__} seems to be endless, and must yield one epoch of at "
+                f"most {MOST_EXAMPLES:,} examples. Let it stop, and loop over the loader once an epoch."
             )
         self._next_epoch = epoch + 1
         return drawn

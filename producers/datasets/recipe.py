@@ -16,12 +16,7 @@ from torch.utils.data import (
 from ...common.errors import ConfigError
 from .objects import ObjectHasher
 
-ITERABLE = (
-    "an IterableDataset cannot be spooled. A batch must follow from its number, so that any worker can build "
-    "it, and build it again after a crash, and an iterator can only start over. Give the dataset __len__ and "
-    "__getitem__ (in Hugging Face's datasets, leave out streaming=True and to_iterable_dataset). For text "
-    "files, use spool('causal_lm', corpus=...). For a stream that cannot seek, keep DataLoader."
-)
+_WORLD_SIZES = ("num_replicas", "world_size", "_world_size", "num_processes")
 
 
 @dataclass(frozen=True)
@@ -29,68 +24,50 @@ class Recipe:
     """Make one with `Recipe.of`."""
 
     dataset: Any
-    batch_size: int | None
-    """None if each index gives a batch by itself, or if `sampler` yields whole batches."""
-    shuffle: bool
-    drop_last: bool
-    sampler: Any
-    """None for the orders that we make ourselves: sequential and shuffled."""
-    yields_batches: bool
     collate_fn: Callable[[Any], Any]
     worker_init_fn: Callable[[int], Any] | None
     seed: int
     skips: bool
     """Whether an example that raises is replaced."""
+    batch_size: int | None = None
+    """None if each index gives a batch by itself, or if `sampler` yields whole batches."""
+    shuffle: bool = False
+    drop_last: bool = False
+    sampler: Any = None
+    """None for the orders that we make ourselves: sequential and shuffled."""
+    yields_batches: bool = False
     place: tuple[int, int] | None = None
     """The rank and the world size of a `DistributedSampler` that was taken apart."""
 
     @classmethod
     def of(cls, dataset: Any, *, seed: int | None, bad_examples: str, **arguments: Any) -> "Recipe":
         """Check `DataLoader`'s `arguments`, and replace torch's own samplers by what they stand for."""
-        is_iterable = isinstance(dataset, IterableDataset) or type(dataset).__name__ == "IterableDataset"
-        if is_iterable or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")):
-            is_loader = isinstance(dataset, DataLoader)
-            raise ConfigError(
-                "give the dataset itself, not a DataLoader over it" if is_loader else ITERABLE
-            )
+        _check_dataset(dataset, all(arguments.get(key) is None for key in ("sampler", "batch_sampler")))
         if bad_examples not in ("raise", "skip"):
             raise ConfigError(f'bad_examples must be "raise" or "skip", not {bad_examples!r}')
-        is_ours = arguments.get("sampler") is None and arguments.get("batch_sampler") is None
-        if not hasattr(dataset, "__getitem__") or (is_ours and not isinstance(dataset, Sized)):
-            raise ConfigError(
-                f"a dataset needs __getitem__ and __len__, and a {type(dataset).__name__} lacks one"
-            )
         try:
             plain: Any = DataLoader(dataset, **arguments)
         except ValueError as error:
             raise ConfigError(str(error)) from None
-        batches, sampler, size, drop_last = plain.batch_sampler, plain.sampler, None, False
-        if type(batches) is BatchSampler:
-            batches, sampler, size, drop_last = None, batches.sampler, batches.batch_size, batches.drop_last
-        sampler = sampler if batches is None else batches
-        functions = (plain.collate_fn, plain.worker_init_fn)
-        recipe = cls(
-            dataset,
-            size,
-            False,
-            drop_last,
-            sampler,
-            batches is not None,
-            *functions,
-            seed or 0,
-            bad_examples == "skip",
-        )
-        if not isinstance(dataset, Sized) or not isinstance(sampler, Sized):
-            return recipe
-        if type(sampler) is DistributedSampler and len(sampler.dataset) == len(dataset):  # type: ignore[arg-type]
+        recipe = cls(dataset, plain.collate_fn, plain.worker_init_fn, seed or 0, bad_examples == "skip")
+        batches = plain.batch_sampler
+        if batches is not None and type(batches) is not BatchSampler:
+            return replace(recipe, sampler=batches, yields_batches=True)
+        sampler: Any = plain.sampler if batches is None else batches.sampler
+        if batches is not None:
+            recipe = replace(recipe, batch_size=batches.batch_size, drop_last=batches.drop_last)
+        if not isinstance(dataset, Sized):
+            return replace(recipe, sampler=sampler)
+        kind = type(sampler)
+        if kind is DistributedSampler and len(sampler.dataset) == len(dataset):
             place, seed = (sampler.rank, sampler.num_replicas), sampler.seed if seed is None else seed
-            return replace(recipe, sampler=None, shuffle=sampler.shuffle, place=place, seed=seed)
-        is_shuffle = type(sampler) is RandomSampler and not sampler.replacement and not sampler.generator
-        if is_shuffle or type(sampler) is SequentialSampler:
-            source: Any = sampler
-            if len(sampler) == len(source.data_source) == len(dataset):
-                return replace(recipe, sampler=None, shuffle=is_shuffle)
-        return recipe
+            return replace(recipe, shuffle=sampler.shuffle, place=place, seed=seed)
+        shuffle = kind is RandomSampler and not sampler.replacement and not sampler.generator
+        if (shuffle or kind is SequentialSampler) and len(sampler) == len(sampler.data_source) == len(
+            dataset
+        ):
+            return replace(recipe, shuffle=shuffle)
+        return replace(recipe, sampler=sampler)
 
     @property
     def own_share(self) -> tuple[int, int] | None:
@@ -151,7 +128,21 @@ class Recipe:
         return ObjectHasher(thorough=False).hash([self.dataset, self.collate_fn, self.sampler])
 
 
-_WORLD_SIZES = ("num_replicas", "world_size", "_world_size", "num_processes")
+def _check_dataset(dataset: Any, needs_length: bool) -> None:
+    if isinstance(dataset, DataLoader):
+        raise ConfigError("give the dataset itself, not a DataLoader over it")
+    is_iterable = isinstance(dataset, IterableDataset) or type(dataset).__name__ == "IterableDataset"
+    if is_iterable or (hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")):
+        raise ConfigError(
+            "an IterableDataset cannot be spooled. A batch must follow from its number, so that any worker "
+            "can build it, and build it again after a crash, and an iterator can only start over. Give the "
+            "dataset __len__ and __getitem__ (in Hugging Face's datasets, leave out streaming=True and "
+            "to_iterable_dataset). For text files, use spool('causal_lm', corpus=...). For a stream that "
+            "cannot seek, keep DataLoader."
+        )
+    if not hasattr(dataset, "__getitem__") or (needs_length and not isinstance(dataset, Sized)):
+        name = type(dataset).__name__
+        raise ConfigError(f"a dataset needs __getitem__ and __len__, and a {name} lacks one")
 
 
 def layers_of(sampler: Any) -> Iterator[Any]:

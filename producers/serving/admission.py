@@ -19,9 +19,10 @@ from ..sources.contents import Snapshot, begin_snapshot
 
 
 def agree_on_size(queue: QueueDir, roster: Roster, meta: Meta) -> int:
-    """Return the batches a file that this stream has in the queue, or is to have. Each worker measured its own.
+    """Return the batches a file that this stream has in the queue, or is to have.
 
-    The first to arrive leaves its number in a link, which lasts until somebody serves. Propose, then look.
+    Each worker has measured its own. The first to arrive leaves that in a link, which lasts until somebody
+    serves. Propose, then look.
     """
     proposed = meta.batches_per_file
     with suppress(OSError, ValueError):  # Without links, rivals that start together may be refused.

@@ -57,6 +57,7 @@ class Space:
         if urgency > 0 and self._meta.collated and self._is_over_budget(survey):
             return False
         free, total = self._queue.space()
+        free += len(self._queue.spares()) * self._file_bytes
         free -= min(RESERVE_BYTES, total / 16) if urgency > 0 else 0
         most = self._most_files if time.monotonic() < self._most_until else len(ready) + 1
         while free < self._file_bytes or len(ready) >= most:
@@ -150,7 +151,7 @@ class Publisher:
     def _publish(self, file: FileId, survey: Survey) -> None:
         queue, started = self._queue, time.monotonic()
         draft, size = queue.draft_path(self._owner, file), 0
-        with suppress(_Abandoned), replacing(queue.path(file), draft), queue.create(draft) as target:
+        with suppress(_Abandoned), replacing(queue.path(file), draft), queue.create_large(draft) as target:
             # Claim, then look: of two that claim together, at least one sees the other.
             contested = any(
                 other.file == file and other.owner != self._owner and other not in survey.drafts
@@ -165,7 +166,7 @@ class Publisher:
             contents = self._firsts.pop(file, None) or self._unwritten.get(file) or self._build(file)
             self._unwritten = {file: contents}
             self._format.write(target, file, contents, self._scheduler.controls[file.tag])
-            size = target.tell()
+            size = target.truncate(target.tell())
         if contested:  # Both may have stepped back, so do not try again in step.
             time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)
         if not size:

@@ -162,7 +162,7 @@ def _contents(value: Any, depth: int = 3) -> Iterator[Any]:
 
 
 def _arrays(contents: Contents) -> Arrays:
-    """Return copies, since a provider may build every file in the same buffers. Whole batches give hashes."""
+    """Return copies, since a provider may build every file in the same buffers. Of batches, hashes."""
     if isinstance(contents, PackedBatches):
         return {"batches": np.array([*hashes_of(contents, []).values()])}
     return {

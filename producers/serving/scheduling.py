@@ -97,7 +97,7 @@ class Scheduler:
         order = sorted(sorted(urgency), key=urgency.__getitem__)
         urgency = {file: urgency[file] for n, file in enumerate(order) if n < most or urgency[file] <= 0}
         for file in files - urgency.keys():
-            remove(queue.path(file))
+            queue.discard(file)
         claims = self._sweep_drafts(drafts, peers)
         for peer in peers.values():
             if peer.alive is False or peer.damaged:  # A live owner puts its entry back.

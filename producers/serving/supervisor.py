@@ -140,7 +140,8 @@ class _Worker(Child):
         if self.hung_s is None:
             return ProviderError(f"{error} on {detail}") if detail else error
         return ProviderError(
-            f"producer process {self.process.pid} hung for over {self.hung_s:.3g} s on {detail or self.activity}. "
+            f"producer process {self.process.pid} hung for over {self.hung_s:.3g} s on "
+            f"{detail or self.activity}. "
             "If a file can take that long, raise max_build_s."
         )
 

@@ -13,7 +13,7 @@ from subjects import with_quota
 from support import config, expected, indexes, provider_for, take, until
 
 from batchspool.consumer import QueueError, QueueTimeoutError
-from batchspool.producers import DataProviderBase, ProviderError
+from batchspool.producers import DataProviderBase, ProviderError, base
 from batchspool.producers.serving import preflight
 
 FILE_BYTES = 8 * 4 * 25_000
@@ -53,7 +53,7 @@ def test_limit_below_one_file_still_serves_what_is_needed(producer, consumer):
 
 def test_default_limit_is_two_gib_or_three_files(monkeypatch):
     assert preflight.run_preflight(provider_for("Floats")).meta.max_backlog_bytes == 2**31
-    monkeypatch.setattr(preflight, "BACKLOG_BYTES", FILE_BYTES)
+    monkeypatch.setattr(base, "BACKLOG_BYTES", FILE_BYTES)
     assert preflight.run_preflight(provider_for("Floats")).meta.max_backlog_bytes == pytest.approx(
         3 * FILE_BYTES, rel=0.01
     )

@@ -22,14 +22,17 @@ from batchspool.producers import (
 
 def returning(batches, schema=None):
     """Return a provider whose file is `batches`."""
-    remaining = iter(batches)
 
     class Fixed(DataProviderBase):
+        rng = None
+
         def build_meta(self):
             return {"batch_schema": schema} if schema else {}
 
         def sample_batch(self, split, rng):
-            return next(remaining)
+            self.place = self.place + 1 if rng is self.rng else 0
+            self.rng = rng
+            return batches[self.place % len(batches)]
 
     return Fixed(batch_size=2, batches_per_file=len(batches))
 
@@ -134,12 +137,10 @@ ROW = {"x": np.zeros((2, 3), np.int64)}
 @pytest.mark.parametrize(
     ("batches", "message"),
     [
-        ([(ROW["x"], ROW["x"])], "must return a dict of arrays or tensors, not tuple"),
+        ([None], "must return a batch, such as a dict of tensors, not NoneType"),
+        ([{}], "not an empty one"),
+        ([{"x": [ROW, {1}]}], r"batch\['x'\]\[1\] is a set"),
         ([{"x": np.zeros((3, 2))}], r"shape \(3, 2\), but every field needs 2 rows"),
-        ([{"x": 5}], "needs 2 rows"),
-        ([{"x": [[1], [1, 2]]}], "different lengths"),
-        ([{"x": ["a", "b"]}], "fields hold numbers"),
-        ([ROW, {"x": np.zeros((2, 4), np.int64)}], r"rows of shape \(4,\)"),
         ([ROW, {"x": np.zeros((2, 3))}], "float64 in 'x', but the stream has int64"),
         ([ROW, {"y": ROW["x"]}], "same fields"),
         ([{"x": np.zeros(2, np.int8)}, {"x": np.array([0, 300])}], "values from 0 to 300"),
@@ -149,6 +150,21 @@ ROW = {"x": np.zeros((2, 3), np.int64)}
 def test_what_is_not_a_batch_is_refused_with_the_cause(batches, message):
     with pytest.raises(ProviderError, match=message):
         returning(batches).build_file("train", 0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        ({"x": 5}, "needs 2 rows"),
+        ({"x": [[1], [1, 2]]}, "different lengths"),
+        ({"x": ["a", "b"]}, "fields hold numbers"),
+        ({"x": np.zeros((2, 4), np.int64)}, r"rows of shape \(4,\)"),
+        (("a", "b"), "returned no 'x'"),
+    ],
+)
+def test_declared_field_must_fit_its_schema(batch, message):
+    with pytest.raises(ProviderError, match=message):
+        returning([ROW, batch], [{"name": "x", "dtype": "int64", "shape": [3]}]).build_file("train", 0)
 
 
 def test_declared_schema_sets_the_delivered_type():
@@ -161,7 +177,6 @@ def test_declared_schema_sets_the_delivered_type():
     [
         ("Counting", "not reproducible"),
         ("OneRowShort", "needs 2 rows"),
-        ("OtherShapeInVal", "rows of shape (5,)"),
         ("ArrayInMeta", "'counts'"),
     ],
 )

@@ -176,7 +176,7 @@ class DatasetConsumer:
         they can reduce or gather after each. The last may be short, and may end in one row that only evens
         the ranks out. Each batch has one more field, `is_filler`, of shape (rows,), which is true for that
         row. Its labels are -100, if they are signed integers. Sum the loss and count the labels, since a
-        batch may have none. If the stream's batches cannot be cut, a filler is a whole batch.
+        batch may have none. If the stream's batches cannot be cut, a whole batch may be fillers.
 
         Args:
             rows: Go through the split's first `rows` instead. That also works if it has no epochs.
@@ -187,17 +187,18 @@ class DatasetConsumer:
         check_split(split, self._meta.split_names)
         rows = epoch_sizes(self._meta, split)[0] if rows is None else check_index(rows, "rows")
         if self._meta.collated:
-            return self._pass_over_batches(split, -(-rows // self.batch_size))
+            return self._pass_over_batches(split, rows)
         parts = plan_pass(rows, self.batch_size, self.rank, self.world_size)
         return (mark_fillers(batch, real, self._meta) for batch, real in self._evaluate(split, parts))
 
-    def _pass_over_batches(self, split: str, count: int) -> Iterator[Batch]:
-        """These cannot be dealt out by rows, so a rank that has one too few takes a whole filler."""
-        steps = -(-count // self.world_size)
-        share = self._share(0)._replace(stop=steps * self.world_size * self.batch_size)
+    def _pass_over_batches(self, split: str, rows: int) -> Iterator[Batch]:
+        """These cannot be cut, so the last step has whole batches, and all past `rows` is a filler."""
+        size, stride = self.batch_size, self.batch_size * self.world_size
+        steps = -(-rows // stride)
+        share = self._share(0)._replace(stop=steps * stride)
         for step, (batch, _) in enumerate(self._evaluate(split, [(share, steps, 0)])):
-            is_real = step * self.world_size + self.rank < count
-            yield mark_whole(batch, is_real, count % self.world_size == 0, self._meta)
+            left = max(rows - step * stride - self.rank * size, 0)
+            yield mark_whole(batch, left if left < size else None, rows % stride == 0, self._meta)
 
     def eval_batches(self, split: str, count: int) -> Iterator[Batch]:
         """Yield this rank's share of batches 0 to `count - 1`. The saved state does not change.

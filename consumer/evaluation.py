@@ -83,20 +83,23 @@ def mark_fillers(batch: Batch, real: int, meta: Meta) -> Batch:
     return batch | {FILLER: torch.arange(len(first), device=first.device) >= real}
 
 
-def mark_whole(batch: Any, is_real: bool, is_even: bool, meta: Meta) -> Any:
-    """Mark a batch that cannot be cut. Only a dict can be marked, which is needed unless `is_even`."""
+def mark_whole(batch: Any, real: int | None, is_even: bool, meta: Meta) -> Any:
+    """Mark all rows of a whole batch but the first `real`, if given.
+
+    Only a dict can be marked. Anything else passes if the pass `is_even`, and so needs no marks.
+    """
     if not isinstance(batch, dict):
         if is_even:
             return batch
         raise ConfigError(
-            f"the batches do not divide among the ranks, and a {type(batch).__name__} cannot be marked "
-            "as a filler. Collate into a dict, or use eval_batches."
+            f"the rows do not make full batches for every rank, and a {type(batch).__name__} cannot be "
+            "marked as a filler. Collate into a dict, or use eval_batches."
         )
     tensors = {key: value for key, value in batch.items() if isinstance(value, torch.Tensor) and value.ndim}
     roles = {name: role for name, role in meta.field_roles.items() if name in tensors}
     tensors = tensors or {"": torch.empty(1)}
     first = next(iter(tensors.values()))
-    marked = mark_fillers(tensors, len(first) * is_real, replace(meta, field_roles=roles))
+    marked = mark_fillers(tensors, len(first) if real is None else real, replace(meta, field_roles=roles))
     return batch | {FILLER: marked[FILLER]}
 
 

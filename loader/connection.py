@@ -11,9 +11,10 @@ import torch
 
 from ..common.config import validate
 from ..common.errors import ConfigError, ExampleError, ProviderError, StreamMismatchError
-from ..common.format.stream import differences, digest
+from ..common.format.stream import digest
 from ..consumer.state import check_index
 from ..producers.builtin.dataset import DatasetProvider, DatasetSettings
+from ..producers.datasets.identity import binding, explain, identity_of
 from ..producers.datasets.recipe import Recipe
 from ..producers.registry import wrap_provider_errors
 from .containers import FaithfulDevice
@@ -44,15 +45,18 @@ class Plan:
         cls,
         recipe: Recipe,
         *,
-        queue: str | os.PathLike[str] | None,
-        workers: int,
-        context: Any,
+        queue: str | None,
+        num_workers: int,
+        multiprocessing_context: Any,
         device: str | int | torch.device,
         pin_memory: bool,
         prefetch_factor: int | None,
+        timeout: float,
+        persistent_workers: bool,
         **settings: Any,
     ) -> Self:
         """Check `SpoolLoader`'s arguments. `settings` are the provider's, and None leaves one unset."""
+        context, workers, settings["max_build_s"] = multiprocessing_context, num_workers, timeout or None
         method = context if isinstance(context, str | None) else context.get_start_method()
         if method not in (None, "fork", "spawn", "forkserver"):
             raise ConfigError(
@@ -65,8 +69,7 @@ class Plan:
         validate(_Given.Config, settings)
         FaithfulDevice(device, pins=False)
         forks = method == "fork" or (method is None and sys.platform == "linux")
-        root = None if queue is None else os.path.abspath(os.path.expanduser(queue))
-        return cls(recipe, settings, root, workers, forks, device, pin_memory)
+        return cls(recipe, settings, queue, workers, forks, device, pin_memory)
 
 
 class _Given(DatasetProvider):
@@ -81,7 +84,7 @@ class _Given(DatasetProvider):
 
     def __init__(self, plan: Plan, identity: dict[str, Any]) -> None:
         self._plan, self._identity = plan, identity
-        super().__init__(**plan.settings | {"dataset": digest(_binding(identity))})
+        super().__init__(**plan.settings | {"dataset": digest(binding(identity))})
 
     def recipes(self) -> dict[str, Recipe]:
         return {"train": self._plan.recipe}
@@ -100,18 +103,13 @@ def _start_provider(plan: Plan, identity: dict[str, Any]) -> _Given:
         return _Given(plan, identity)
 
 
-def _binding(identity: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in identity.items() if key != "attributes"}
-
-
 class Connection:
     """Starts a plan's workers, and takes their batches."""
 
     def __init__(self, plan: Plan) -> None:
         self.pid, self._plan = os.getpid(), plan
         self.is_checked = self.has_failed = False
-        recipe, dataset_id = plan.recipe, plan.settings.get("dataset_id")
-        self._identity = recipe.settings() if plan.queue is None else recipe.identity(dataset_id)
+        self._identity = plan.recipe.settings() if plan.queue is None else _shared_identity(plan)
         self.data = OwningConsumer(
             partial(_start_provider, plan, self._identity),
             plan.queue,
@@ -166,7 +164,7 @@ class Connection:
             meta = self.data.meta
             served = meta.get("datasets", {}) if meta["collated"] else {}
             alike = [
-                split for split, theirs in served.items() if _binding(theirs) == _binding(self._identity)
+                split for split, theirs in served.items() if binding(theirs) == binding(self._identity)
             ]
             if not alike:
                 raise StreamMismatchError(f"{self.data.queue} serves {self._objection(meta, served)}")
@@ -180,13 +178,22 @@ class Connection:
         if not served:
             return f"a {meta['provider']} stream, and no dataset. Use another queue."
         ours = self._identity
-        theirs = max(served.values(), key=lambda own: sum(own.get(key) == ours[key] for key in ours))
-        mine, other = ours.get("attributes", {}), theirs.get("attributes", {})
-        names = [f"dataset.{name}" for name in mine | other if mine.get(name) != other.get(name)]
-        found = differences(_binding(ours), _binding(theirs), "this loader", "the queue")
-        return (
-            f"another dataset: {found}. "
-            + f"They differ in {', '.join(names)}. " * bool(names and mine and other)
-            + "Give each dataset a queue of its own. If the two do give the same batches, say so with "
-            "the same dataset_id on both sides."
+        nearest = max(served.values(), key=lambda own: sum(own.get(key) == ours[key] for key in ours))
+        return f"another dataset: {explain(ours, nearest)}"
+
+
+def _shared_identity(plan: Plan) -> dict[str, Any]:
+    """Return a plan's identity, or raise if that could be another's too."""
+    if plan.recipe.own_share:
+        raise ConfigError(
+            "this sampler gives each rank an order of its own, so the ranks cannot share a queue. Leave "
+            "`queue` out, or let SpoolLoader divide one order among them."
         )
+    identity = identity_of(plan.recipe, plan.settings.get("dataset_id"))
+    if unreadable := identity["details"].get("unreadable"):
+        raise ConfigError(
+            f"loaders on one queue must have the same dataset, and this one holds a {unreadable[0]}, whose "
+            "contents cannot be compared. Give it a name, as in dataset_id='imagenet-train', and use that "
+            "name only for loaders with the same dataset, transforms and collator."
+        )
+    return identity

@@ -49,10 +49,10 @@ class PrivateQueue:
 
     def __init__(self) -> None:
         prefix = f"batchspool-queue-{socket.gethostname()}-"
-        for owner in Path(tempfile.gettempdir()).glob(f"{prefix}*/{_OWNER}"):
-            with suppress(OSError), owner.open("r+b") as file:
-                if owner.stat().st_uid == os.getuid() and lock(file):
-                    shutil.rmtree(owner.parent)
+        for other in Path(tempfile.gettempdir()).glob(f"{prefix}*"):
+            with suppress(OSError):
+                if other.lstat().st_uid == os.getuid() and _is_abandoned(other):
+                    shutil.rmtree(other)
         self.path = tempfile.mkdtemp(prefix=prefix)
         os.mkdir(Path(self.path, SPARES))
         self._held = Path(self.path, f"{_OWNER}.draft").open("wb")  # noqa: SIM115
@@ -62,6 +62,13 @@ class PrivateQueue:
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
         self._held.close()
+
+
+def _is_abandoned(queue: Path) -> bool:
+    if not any(queue.glob(f"{_OWNER}*")):  # Its making or its removal was interrupted.
+        return time.time() - queue.stat().st_mtime > 3600
+    with (queue / _OWNER).open("r+b") as file:
+        return bool(lock(file))
 
 
 class Job(NamedTuple):
@@ -173,7 +180,9 @@ def _run_forked(job: Job, pipe: Connection) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         multiprocessing.current_process().daemon = False  # A daemon may start no processes.
         torch.set_num_threads(1)  # OpenMP's threads have not come along.
-        _run(job, pipe)
+        # Batches must not depend on where in the program the first was asked for.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            _run(job, pipe)
     finally:
         os._exit(1)
 

@@ -1,6 +1,6 @@
 """Where a `SpoolLoader` is in its epochs, and the state that it saves."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import NonNegativeInt
@@ -10,7 +10,10 @@ from ..common.errors import ConfigError, StreamMismatchError
 from ..common.format.migrations import migrate_loader_state
 from ..common.format.stream import differences
 from ..consumer.state import check_index
-from ..producers.datasets.recipe import Recipe
+from ..producers.datasets.order import Order
+from ..producers.datasets.recipe import follows_epoch
+from ..producers.randomness import global_generators_kept
+from .arguments import Arguments
 
 NOT_STRICT = "To go on regardless from the saved position, call load_state_dict(state, strict=False)."
 
@@ -28,59 +31,122 @@ class LoaderState(Settings):
 
 
 class Position:
-    """An epoch, and how many of its batches all ranks together have been handed.
+    """An epoch, and how many of its batches all ranks together have been handed."""
 
-    It is also the loader's `sampler`, since programs and frameworks call `loader.sampler.set_epoch`.
-    """
-
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
         self.epoch = self.done = 0
         self.batches: int | None = None
         """In this epoch. It is known from its first batch on, since a user's sampler may vary it."""
-        self.is_restored = False
-        """Whether no batch has been taken since a state was loaded."""
-
-    def __len__(self) -> int:
-        """Return the examples in an epoch, over all ranks."""
-        recipe = self._recipe
-        return len(recipe.dataset if recipe.sampler is None or recipe.yields_batches else recipe.sampler)
+        self._is_restored = False  # No batch has been taken since a state was loaded.
+        self._is_first = True  # Nor since the start.
+        self._before_peek: tuple[int, int | None, bool] | None = None
+        self._told = 0  # The epoch that the program's own sampler was last seen to have.
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch, unless a state has just been loaded that lies within it."""
-        if check_index(epoch, "epoch") != self.epoch or not self.is_restored:
-            self.epoch, self.done, self.batches, self.is_restored = int(epoch), 0, None, False
+        self._undo_peek()
+        if check_index(epoch, "epoch") != self.epoch or not self._is_restored:
+            self._go_to(int(epoch))
+
+    def begin_loop(self) -> None:
+        """Leave an epoch that was begun, and follow `set_epoch` on the program's own sampler."""
+        self._undo_peek()
+        if self.done and not self._is_restored:
+            self._go_to(self.epoch + 1)
+        if (told := self._samplers_epoch()) != self._told:
+            self._told = told
+            self.set_epoch(max(told, 0))
+
+    def advance(self, batches_in_epoch: int, world_size: int) -> None:
+        """Count one step."""
+        self._before_peek = (self.done, self.batches, self._is_restored) if self._is_first else None
+        self.batches, self._is_restored, self._is_first = batches_in_epoch, False, False
+        self.done = min(self.done + world_size, batches_in_epoch)
+
+    def end_epoch(self) -> None:
+        self._go_to(self.epoch + 1)
 
     def is_at_end(self, world_size: int) -> bool:
-        recipe = self._recipe
-        batches = (
-            recipe.count_batches() if self.batches is None and recipe.sampler is None else self.batches
+        recipe, batches = self._arguments.recipe, self.batches
+        if batches is None:
+            try:
+                batches = recipe.count_batches()
+            except (TypeError, NotImplementedError):  # The sampler has no length.
+                return False
+        return not recipe.count_steps(batches - self.done, world_size)
+
+    def _go_to(self, epoch: int) -> None:
+        self.epoch, self.done, self.batches, self._is_restored, self._before_peek = (
+            epoch,
+            0,
+            None,
+            False,
+            None,
         )
-        return batches is not None and not recipe.count_steps(batches - self.done, world_size)
+
+    def _undo_peek(self) -> None:
+        """One batch from a new or restored loader is a look at the data, as in `next(iter(loader))`.
+
+        Only that once, since some programs take all their batches so, and need other ones each time.
+        """
+        if self._before_peek:
+            (self.done, self.batches, self._is_restored), self._before_peek = self._before_peek, None
+
+    def _samplers_epoch(self) -> int:
+        return next((sampler.epoch for sampler in self._arguments.samplers if follows_epoch(sampler)), 0)
 
     def load(self, state: Mapping[str, Any], *, strict: bool) -> str | None:
         """Go to a saved position. Return the hash that the first batch must have, if any."""
-        saved, ours = (
+        saved, recipe = (
             validate(LoaderState, migrate_loader_state(state), table="state"),
-            self._recipe.settings(),
+            self._arguments.recipe,
         )
         theirs, done, batches = dict(saved.settings), saved.batches_done, saved.batches_in_epoch
-        old, new = theirs.get("batch_size"), ours["batch_size"]
-        if is_resized := bool(old and new and old != new):
-            is_finished = done == batches
-            batches = self._recipe.count_batches() if is_finished else None
-            done, rest = (batches or 0, 0) if is_finished else divmod(done * old, new)  # type: ignore[operator]
-            theirs["batch_size"] = old if rest else new
-        found = differences(theirs, ours, "the saved state", "this loader")
+        old, new, is_finished = theirs.get("batch_size"), recipe.batch_size, done == batches
+        if old and new and old != new:
+            done, rest = divmod(done * old, new)
+            theirs["batch_size"] = old if rest and not is_finished else new
+        found = differences(theirs, recipe.settings(), "the saved state", "this loader")
         if found and strict:
             raise StreamMismatchError(f"the saved state is of another loader: {found}. {NOT_STRICT}")
-        if self._recipe.sampler is None or ((found or is_resized) and done):
+        if saved.batches_done and (recipe.sampler is None or found or old != new):
             try:
-                batches = self._recipe.count_batches()
+                batches = recipe.count_batches()
             except TypeError:
-                raise ConfigError(
-                    "a changed sampler needs a length, to go on in the middle of an epoch"
-                ) from None
-        self.epoch, self.done = saved.epoch, done if batches is None else min(done, batches)
-        self.batches, self.is_restored = batches if self.done else None, True
-        return saved.first_batch if strict and not is_resized else None
+                raise ConfigError("a changed sampler needs a length, to go on within an epoch") from None
+        self._go_to(saved.epoch)
+        if saved.batches_done and batches:
+            self.done, self.batches = batches if is_finished else min(done, batches), batches
+        self._is_restored = self._is_first = True
+        self._told = self._samplers_epoch()
+        return saved.first_batch if strict and old == new else None
+
+
+class Sampler:
+    """A loader's `sampler`, on which frameworks call `set_epoch`. It stands for the given one."""
+
+    def __init__(self, arguments: Arguments, position: Position) -> None:
+        self._arguments, self._position = arguments, position
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(given := self._arguments.given["sampler"], name):
+            raise AttributeError(f"the sampler has no {name!r}")
+        return getattr(given, name)
+
+    def __len__(self) -> int:
+        """Return the examples in an epoch, over all ranks."""
+        recipe = self._arguments.current()
+        return len(recipe.dataset if recipe.sampler is None or recipe.yields_batches else recipe.sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield the indexes of the loader's present epoch, over all ranks."""
+        with global_generators_kept():
+            epoch = Order(self._arguments.current()).epoch(self._position.epoch)
+        return iter(epoch.indexes(0, epoch.examples))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._position.set_epoch(epoch)
+        for sampler in self._arguments.samplers:
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)

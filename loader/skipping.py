@@ -25,12 +25,12 @@ class _Steps:
 
     def __iter__(self) -> Iterator[list[int]]:
         loader, position = self._loader, self._loader._position
-        iter(loader)
-        epoch, step = position.epoch, 0
+        loader._begin_loop()
+        step = 0
         while not position.is_at_end(loader._place()[1]) if position.done else step < len(loader):
             yield [step]
             step += 1
-        position.set_epoch(epoch + 1)
+        position.end_epoch()
 
     def __getitems__(self, steps: list[int]) -> Any:
         position, (rank, world_size) = self._loader._position, self._loader._place()
@@ -45,6 +45,7 @@ def skipping_view(loader: "SpoolLoader") -> dict[str, Any]:
     # A DataLoader draws a seed, which must not come from the trainer's generator.
     return {
         "dataset": steps,
+        "sampler": None,
         "batch_sampler": steps,
         "collate_fn": lambda batch: batch,
         "generator": torch.Generator(),

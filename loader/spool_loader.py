@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self
 
 import torch
 from torch.utils.data import BatchSampler
@@ -13,9 +13,9 @@ from ..common.errors import ConfigError, StreamMismatchError
 from ..common.format.migrations import LOADER_VERSION
 from ..consumer.dataset import place_of
 from ..consumer.state import check_index
-from ..producers.datasets.recipe import Recipe, layers_of
+from .arguments import Arguments
 from .connection import Connection, Plan
-from .position import NOT_STRICT, Position
+from .position import NOT_STRICT, Position, Sampler
 from .skipping import skipping_view
 
 log = logging.getLogger("batchspool")
@@ -43,8 +43,9 @@ class SpoolLoader:
         multiprocessing_context: "spawn" or "forkserver" starts workers in a new interpreter, where they may
             use CUDA. By default they are forked, on Linux.
         prefetch_factor: Files to keep ready for each worker.
-        persistent_workers: If true, workers are kept even after a change to the dataset, the collator or
-            the sampler. Otherwise they are then started again for the next epoch.
+        persistent_workers: If true, workers are kept even after a change to the dataset or the collator.
+            Otherwise they are then started again for the next epoch.
+        in_order: Has no effect. Batches always come in order.
         seed: Decides the shuffle and every draw. It is 0 by default, or a `DistributedSampler`'s.
         device: Where tensors are delivered.
         queue: A directory. Loaders that name the same one share one set of workers, and must have the same
@@ -81,6 +82,7 @@ class SpoolLoader:
         *,
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
+        in_order: bool = True,
         seed: int | None = None,
         device: str | int | torch.device = "cpu",
         queue: str | os.PathLike[str] | None = None,
@@ -93,64 +95,67 @@ class SpoolLoader:
     ) -> None:
         if generator is not None:
             raise ConfigError("SpoolLoader takes no generator. Give seed=..., the same on every rank.")
-        shared = {"collate_fn": collate_fn, "drop_last": drop_last, "worker_init_fn": worker_init_fn}
-        self._recipe = recipe = Recipe.of(
-            dataset,
-            seed=None if seed is None else check_index(seed, "seed"),
-            bad_examples=bad_examples,
-            **{
-                "batch_size": batch_size,
-                "shuffle": shuffle,
-                "sampler": sampler,
-                "batch_sampler": batch_sampler,
-            },
-            **shared,
-        )
-        self._plan = Plan.of(
-            recipe,
-            queue=queue,
-            workers=1 if num_workers is None else check_index(num_workers, "num_workers"),
-            context=multiprocessing_context,
-            device=device,
-            pin_memory=pin_memory,
-            prefetch_factor=prefetch_factor,
-            max_build_s=timeout or None,
-            reproducible=reproducible,
-            dataset_id=dataset_id,
-            batches_per_file=batches_per_file,
-        )
-        self._arguments = shared | {
+        given = {
             "dataset": dataset,
-            "collate_fn": recipe.collate_fn,
-            "pin_memory": pin_memory,
+            "batch_size": batch_size,
+            "shuffle": shuffle,
+            "sampler": sampler,
+            "batch_sampler": batch_sampler,
+            "collate_fn": collate_fn,
+            "drop_last": drop_last,
+            "worker_init_fn": worker_init_fn,
+            "seed": None if seed is None else check_index(seed, "seed"),
+            "bad_examples": bad_examples,
         }
-        self._arguments |= {"batch_size": recipe.batch_size, "num_workers": self._plan.workers}
+        self._arguments = Arguments(given, persistent=persistent_workers)
+        self._options: dict[str, Any] = {
+            "queue": None if queue is None else os.path.abspath(os.path.expanduser(queue)),
+            "num_workers": 1 if num_workers is None else check_index(num_workers, "num_workers"),
+            "multiprocessing_context": multiprocessing_context,
+            "device": device,
+            "pin_memory": pin_memory,
+            "prefetch_factor": prefetch_factor,
+            "timeout": timeout,
+            "persistent_workers": persistent_workers,
+            "reproducible": reproducible,
+            "dataset_id": dataset_id,
+            "batches_per_file": batches_per_file,
+        }
         self._given_place = (rank, world_size)
-        self._place()
-        self.sampler = self._position = Position(recipe)
-        if batch_sampler is None and batch_size is not None:
-            batch_sampler = BatchSampler(cast(Any, self.sampler), batch_size, drop_last)
-        self._arguments["batch_sampler"] = batch_sampler
-        # A program may go on calling `set_epoch` on the sampler that it gave us.
-        layers = layers_of(batch_sampler if sampler is None else sampler)
-        self._told = next(
-            (own for own in layers if own is not self.sampler and hasattr(own, "set_epoch")), None
-        )
-        self._told_epoch = 0
-        self._outline = None if persistent_workers else recipe.outline()
+        self._position = Position(self._arguments)
+        self._sampler = Sampler(self._arguments, self._position)
         self._first_batch: str | None = None  # Of a loaded state, and then of our own workers.
-        self._is_steady = recipe.own_share is None and reproducible  # Whether that hash means anything.
+        self._is_steady = self._arguments.recipe.own_share is None and reproducible  # That hash can tell.
         self._connection: Connection | None = None
-        self._epochs_begun = self._bad_examples = 0
+        self._loops = self._bad_examples = 0
+        Plan.of(self._arguments.recipe, **self._options)  # Both check their arguments.
+        self._place()
 
     def __getattr__(self, name: str) -> Any:
-        """Give `dataset`, `batch_size`, `collate_fn` and the like, as `DataLoader` does."""
-        arguments = vars(self).get("_arguments", {})
+        """Give `dataset`, `batch_size`, `sampler` and the like, as `DataLoader` does."""
+        known: dict[str, Any] = {}
         if sys._getframe(1).f_globals.get("__name__") == "accelerate.data_loader":
-            arguments = skipping_view(self)
-        if name not in arguments:
+            known = skipping_view(self)
+        elif not name.startswith("_"):
+            given, recipe = self._arguments.given, self._arguments.recipe
+            known = given | self._options | {"sampler": self._sampler, "batch_size": recipe.batch_size}
+            known["collate_fn"] = given["collate_fn"] or recipe.collate_fn
+            if given["batch_sampler"] is None and recipe.batch_size:
+                known["batch_sampler"] = BatchSampler(known["sampler"], recipe.batch_size, recipe.drop_last)
+        if name not in known:
             raise AttributeError(f"a SpoolLoader has no {name!r}")
-        return arguments[name]
+        return known[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Let the functions be replaced, as on `DataLoader`. Any other argument would be ignored."""
+        if getattr(getattr(value, "func", None), "__name__", None) == "pl_worker_init_function":
+            return  # Lightning's seeds each rank's workers. Ours are seeded, and ranks may share them.
+        if name in ("collate_fn", "worker_init_fn"):
+            self._arguments.given[name] = value
+        elif not name.startswith("_") and name in self._arguments.given | self._options:
+            raise ConfigError(f"{name} cannot be changed on a SpoolLoader. Make another.")
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process, as under `torch.multiprocessing.spawn`, starts its own workers."""
@@ -164,24 +169,15 @@ class SpoolLoader:
 
     def __len__(self) -> int:
         """Return each rank's steps in a whole epoch."""
-        return self._recipe.count_steps(self._recipe.count_batches(), self._place()[1])
+        recipe = self._arguments.current()
+        return recipe.count_steps(recipe.count_batches(), self._place()[1])
 
     def __iter__(self) -> Iterator[Any]:
-        """Begin an epoch: the rest of a loaded one, or else the first that has not been begun.
+        """Return an epoch: the rest of a loaded one, or else the first that has not been begun.
 
-        An earlier iterator of this loader ends with that.
+        Any earlier iterator of this loader ends when this one gives its first batch.
         """
-        position = self._position
-        if position.done and not position.is_restored:
-            position.set_epoch(position.epoch + 1)
-        if (told := getattr(self._told, "epoch", 0)) != self._told_epoch and type(told) is int:
-            self._told_epoch = told
-            position.set_epoch(max(told, 0))
-        if self._outline is not None and self._outline != (outline := self._recipe.outline()):
-            self._outline, self._is_steady, self._first_batch = outline, False, None
-            self.close()
-        self._epochs_begun += 1
-        return _Epoch(self, self._place())
+        return _Loop(self)
 
     @property
     def epoch(self) -> int:
@@ -190,7 +186,7 @@ class SpoolLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop this epoch. That is optional, and keeps the place of a state just loaded."""
-        self._position.set_epoch(epoch)
+        self._sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the batches handed out: small, JSON-able, the same on every rank."""
@@ -200,7 +196,7 @@ class SpoolLoader:
             "epoch": position.epoch,
             "batches_done": position.done,
             "batches_in_epoch": position.batches,
-            "settings": self._recipe.settings(),
+            "settings": self._arguments.recipe.settings(),
             "first_batch": self._first_batch,
         }
 
@@ -210,6 +206,7 @@ class SpoolLoader:
         A state of another dataset or other arguments is refused, here or at the first batch, unless
         `strict` is false. `batch_size` may change if the examples done are a whole number of new batches.
         """
+        self._heed_changes()
         first_batch = self._position.load(state, strict=strict)
         self._first_batch = first_batch if self._is_steady else None
         if self._connection:
@@ -229,21 +226,44 @@ class SpoolLoader:
 
     def _place(self) -> tuple[int, int]:
         """Asked anew for each epoch, since frameworks start their ranks after the loaders are made."""
-        if self._recipe.own_share:
+        recipe = self._arguments.recipe
+        if recipe.own_share:
             return 0, 1
-        if self._recipe.place and self._given_place == (None, None):
-            return self._recipe.place
-        return place_of(*self._given_place)
+        return (
+            recipe.place
+            if recipe.place and self._given_place == (None, None)
+            else place_of(*self._given_place)
+        )
+
+    def _heed_changes(self) -> None:
+        if not self._arguments.refresh():
+            return
+        if self._loops and (queue := self._options["queue"]):
+            log.warning(
+                "The dataset, the collator or the sampler has changed, so this loader leaves %s, and "
+                "starts workers of its own. If that change does not matter, set persistent_workers=True.",
+                queue,
+            )
+            self._options["queue"] = None
+        self._is_steady, self._first_batch = False, None
+        self.close()
+
+    def _begin_loop(self) -> int:
+        """Return the loop's number."""
+        self._heed_changes()
+        self._position.begin_loop()
+        self._loops += 1
+        return self._loops
 
     def _take(self, rank: int, world_size: int) -> Any:
         """Return the next batch. After an error, the position has not moved."""
         position, connection = self._position, self._connection
         if position.is_at_end(world_size):
-            position.set_epoch(position.epoch + 1)
+            position.end_epoch()
             raise StopIteration
         try:
             if connection is None or connection.pid != os.getpid():
-                connection = self._connection = Connection(self._plan)
+                connection = self._connection = Connection(Plan.of(self._arguments.recipe, **self._options))
             if not connection.is_checked:
                 self._check_first_batch(connection)
             batch, note = connection.take(position.epoch, position.done, rank, world_size)
@@ -251,8 +271,7 @@ class SpoolLoader:
             if connection and connection.has_failed:  # Trying again then starts afresh.
                 self.close()
             raise
-        position.batches, position.is_restored = note["batches_in_epoch"], False
-        position.done = min(position.done + world_size, note["batches_in_epoch"])
+        position.advance(note["batches_in_epoch"], world_size)
         for index, error in note.get("skipped", ()):
             self._bad_examples += 1
             if self._bad_examples.bit_count() == 1:
@@ -270,12 +289,14 @@ class SpoolLoader:
         self._first_batch, connection.is_checked = found, True
 
 
-class _Epoch:
-    """One loop over a loader. Unlike a generator, it can be asked again after an error."""
+class _Loop:
+    """One loop over a loader. Unlike a generator, it can be asked again after an error.
 
-    def __init__(self, loader: SpoolLoader, place: tuple[int, int]) -> None:
-        self._loader, self._place, self._serial = loader, place, loader._epochs_begun
-        self._has_ended = False
+    It begins at its first batch, since Lightning makes the iterator before it sets the epoch.
+    """
+
+    def __init__(self, loader: SpoolLoader) -> None:
+        self._loader, self._number, self._place, self._has_ended = loader, 0, (0, 1), False
 
     def __iter__(self) -> Self:
         return self
@@ -286,7 +307,9 @@ class _Epoch:
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
-        if self._serial != self._loader._epochs_begun:
+        if not self._number:
+            self._number, self._place = self._loader._begin_loop(), self._loader._place()
+        if self._number != self._loader._loops:
             raise ConfigError(
                 "a SpoolLoader has one position, and a newer loop over it has begun. For two loops "
                 "at once, as when you evaluate in the middle of an epoch, make a second loader."

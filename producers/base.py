@@ -263,29 +263,32 @@ class DataProviderBase:
         on it. Otherwise only bytes count here, so that every process finds the same number.
         """
         config, usual = self.config, self.config.batches_per_file
+        is_open, is_free = config.leaves_file_size_open, self.is_size_independent(config)
         widest = config.rows_per_file * sum(math.prod(f.shape) * f.dtype.itemsize for f in self.fields)
-        if 0 < widest <= MAX_FILE_BYTES or (self._is_batchwise and not config.leaves_file_size_open):
+        if 0 < widest <= (USUAL_FILE_BYTES if is_open and is_free else MAX_FILE_BYTES):
+            return usual
+        if self._is_batchwise and not is_open:
             return usual
         try:
-            size = size_of(self.build_first("train"))
+            first = self._build("train", 0, {}, 1)
         except Exception:  # It may take only whole files. A real fault shows when one is built.
             if self._is_batchwise:
                 raise
             return usual
-        if config.leaves_file_size_open and (self.collated or usual * size > MAX_FILE_BYTES):
-            return max(1, min(usual, USUAL_FILE_BYTES // max(size, 1)))
+        size = first.payload_bytes if isinstance(first, PackedBatches) else size_of(first)
+        if is_open and (is_free or self.collated or usual * size > MAX_FILE_BYTES):
+            return batches_within(USUAL_FILE_BYTES / max(size, 1))
         check_file_size(usual * size)  # Before memory is asked for it all.
         return usual
 
     def build_file(self, split: str, file_idx: int, controls: Mapping[str, Any] | None = None) -> Contents:
         """Return a file's tensors as stored, or its batches. This reseeds the global generators."""
-        contents = self._build(split, file_idx, controls or {}, self.file_batches)
+        count, is_first = self.file_batches, (split, file_idx, controls or {}) == ("train", 0, {})
+        if not (self._has_built or is_first or self.collated or self._declared_fields):
+            self.build_file("train", 0)  # It decides the fields, and whether batches are stored whole.
+        contents = self._build(split, file_idx, controls or {}, count)
         self._has_built = True
         return contents
-
-    def build_first(self, split: str) -> Contents:
-        """Return what a first file of one batch would hold."""
-        return self._build(split, 0, {}, 1)
 
     def _build(self, split: str, file_idx: int, controls: Mapping[str, Any], count: int) -> Contents:
         """Try rows first. Whatever does not fit them is built again, and stored as whole batches."""
@@ -372,6 +375,11 @@ class DataProviderBase:
         return (
             as_values(batch, self.config.batch_size, "sample_batch") for batch in self._sampled(request)
         )
+
+
+def batches_within(limit: float) -> int:
+    """Return the usual number if that is within the limit, or else a power of two, which seldom wavers."""
+    return USUAL_BATCHES if limit >= USUAL_BATCHES else 1 << max(int(limit).bit_length() - 1, 0)
 
 
 def size_of(contents: Contents) -> int:

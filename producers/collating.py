@@ -10,7 +10,7 @@ import torch
 from ..common.errors import ProviderError
 from ..common.format.collated import Noted
 from ..common.format.schema import Field
-from .columns import Columns, as_values
+from .columns import Columns, NotRows, as_values
 
 
 def cut_batches(result: Any, rows: int, size: int) -> Iterator[Any]:
@@ -44,7 +44,7 @@ def conform(batch: Any, declared: Sequence[Field], known: Sequence[Field], rows:
 
     Args:
         declared: The fields of the provider's `batch_schema`, which must fit it.
-        known: Those, and any that the stream's first file had. They are tensors even if given as lists.
+        known: Those, and any that the stream's first file had. They keep their types.
     """
     if type(batch) is Noted:
         return batch
@@ -59,14 +59,18 @@ def conform(batch: Any, declared: Sequence[Field], known: Sequence[Field], rows:
     if missing := [field.name for field in known if field.name not in batch]:
         raise ProviderError(f"{method} returned no {missing[0]!r}, but the stream has that field")
     for field in known:
-        if field in declared:
-            columns = Columns([field], rows, method)
-            columns.add(as_values({field.name: batch[field.name]}, rows, method))
-            batch[field.name] = columns.tensors()[field.name].to(field.dtype)
-        elif isinstance(batch[field.name], list | tuple):
-            batch[field.name] = as_values({field.name: batch[field.name]}, len(batch[field.name]), method)[
-                field.name
-            ]
+        try:
+            value = batch[field.name]
+            own = rows if field in declared else len(value)
+            values = as_values({field.name: value}, own, method)
+            shape = field.shape if field in declared else tuple(values[field.name].shape[1:])
+        except (NotRows, TypeError):
+            if field in declared:
+                raise
+            continue  # It is ragged, or no rows of numbers.
+        columns = Columns([field._replace(shape=shape)], own, method)
+        columns.add(values)
+        batch[field.name] = columns.tensors()[field.name].to(field.dtype)
     return batch
 
 

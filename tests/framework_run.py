@@ -86,6 +86,7 @@ def lightning(loader, record, stop):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
+    lightning.seed_everything(0, workers=True)
     saver = lightning.pytorch.callbacks.ModelCheckpoint("out", "saved", every_n_train_steps=8)
     trainer = lightning.Trainer(
         max_steps=stop, accelerator="cpu", devices=2, strategy="ddp", logger=False, callbacks=[saver]
@@ -95,5 +96,5 @@ def lightning(loader, record, stop):
 
 if __name__ == "__main__":
     with open(f"rank{os.environ['RANK']}.jsonl", "a") as log:
-        made_first = SpoolLoader(Numbers(46), 4, shuffle=True, num_workers=2)
+        made_first = SpoolLoader(Numbers(46), 4, shuffle=True, num_workers=2, queue="queue")
         globals()[sys.argv[1]](made_first, lambda rows: print(json.dumps(rows), file=log), int(sys.argv[2]))

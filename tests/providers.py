@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from batchspool.producers import NOT_CONTENT, CharDiffusion, DataProviderBase, steps
+from batchspool.producers.serving import preflight
 
 
 class Numbered(DataProviderBase):
@@ -191,7 +192,7 @@ class RarelyShort(DataProviderBase):
     def sample_file(self, request):
         rows, size = request.first_row + np.arange(request.rows), self.config.batch_size
         if request.file_idx != 3:
-            return {"x": np.tile(rows[:, None], 4), "row": rows.tolist()}
+            return {"x": np.tile(rows[:, None], 4).astype(np.int32), "row": rows.tolist()}
         return [{"x": np.tile(own[:, None], 2), "row": own.tolist()} for own in rows.reshape(-1, size)]
 
 
@@ -205,13 +206,17 @@ class Images(DataProviderBase):
         return {"x": np.full((self.config.batch_size, 3, 224, 224), rng.random(), np.float32)}
 
 
+def want_quick_files():
+    preflight.FILE_S = 0.1
+
+
 class Slow(InOrder):
     """Each worker is slow by another amount."""
 
     size_independent = True
 
     def sample_file(self, request):
-        time.sleep(request.rows / self.config.batch_size * 0.02 * 2 ** (os.getpid() % 3))
+        time.sleep(request.rows / self.config.batch_size * 0.0011 * (1 + os.getpid() % 2))
         return super().sample_file(request)
 
 
@@ -220,3 +225,27 @@ class Swelling(DataProviderBase):
 
     def sample_file(self, request):
         return [{"x": rng.random(10 if request.file_idx < 2 else 100_000)} for rng in request.rng.spawn(4)]
+
+
+class Costly(InOrder):
+    """Any file costs the same, as when it opens a shard."""
+
+    size_independent = True
+
+    def sample_file(self, request):
+        time.sleep(0.15)
+        return super().sample_file(request)
+
+
+class Repeating(DataProviderBase):
+    size_independent = True
+
+    def sample_file(self, request):
+        return {"x": np.arange(request.rows)}
+
+
+class Named(Epochal):
+    size_independent = True
+
+    def sample_file(self, request):
+        return super().sample_file(request) | {"name": ["a"] * request.rows}

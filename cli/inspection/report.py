@@ -57,8 +57,6 @@ def inspect_config(
 ) -> Inspection:
     provider = load_provider(config)
     with wrap_provider_errors(type(provider), "on its first batch"):
-        if provider.collated and provider.is_size_independent(provider.config):
-            provider.file_batches = 1  # Each may be slow.
         file_idx = index // provider.file_batches
     contents = build(provider, split, file_idx, controls)
     metadata = {

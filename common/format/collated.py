@@ -93,7 +93,8 @@ class PackedBatches:
     """
 
     def __init__(self, batches: Iterable[Any], count: int) -> None:
-        self.nbytes = 0
+        self.nbytes = self.payload_bytes = 0
+        """In all, and in the tensors alone."""
         self._entries: list[_Entry] = []
         self._directory: list[bytes] = []
         self._parts: list[Any] = []
@@ -106,6 +107,8 @@ class PackedBatches:
                 if not is_noted:
                     raise
                 opcodes, note = trees.encode(None, self._store), note | {ERROR: str(error)}
+            self._parts.append(bytes(-self.nbytes % _ALIGNMENT))  # Each is read into a buffer of its own.
+            self.nbytes += len(self._parts[-1])
             parts = [b"".join(self._parts)] if len(self._entries) < count - 1 else self._parts
             self._entries.append(
                 _Entry(opcodes, parts, start, self.nbytes, _checksum(opcodes, parts), note)
@@ -141,7 +144,7 @@ class PackedBatches:
         header, listing = _zip_record(f"data/{key}", self.nbytes, offset, size)
         self._parts += [header, *parts]
         self._directory.append(listing)
-        self.nbytes = offset + size
+        self.nbytes, self.payload_bytes = offset + size, self.payload_bytes + size
         return key
 
     def write(self, target: IO[bytes], address: str, metadata: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from ...common.protocol.directory import SPLITS
 from .. import worker
 from ..base import DataProviderBase, FileRequest
 from ..datasets.examples import Fetcher
+from ..datasets.identity import identity_of
 from ..datasets.order import Order, Route
 from ..datasets.recipe import Recipe
 from ..fingerprint import NOT_CONTENT
@@ -95,9 +96,10 @@ class DatasetProvider(DataProviderBase):
 
     def identity(self, recipe: Recipe) -> dict[str, Any]:
         """Return what a `SpoolLoader` compares with its own dataset before it takes these batches."""
-        return recipe.identity(self.config.dataset_id)
+        return identity_of(recipe, self.config.dataset_id)
 
     def setup(self) -> None:
+        self.file_batches = 1  # Any may be slow. A producer chooses another number once it has timed some.
         if worker.place.workers:  # As in DataLoader's workers, which would otherwise crowd each other out.
             torch.set_num_threads(1)
         self.reproducible, self._recipes = self.config.reproducible, self.recipes()

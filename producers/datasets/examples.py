@@ -38,7 +38,6 @@ class Fetcher:
             id=place.number, num_workers=max(place.workers, 1), seed=recipe.seed, dataset=self._dataset
         )
         self._key = f"{recipe.seed} {(recipe.own_share or (0,))[0]}"
-        self._epoch: int | None = None
         if recipe.worker_init_fn:
             with self._as_worker():
                 recipe.worker_init_fn(place.number)
@@ -58,10 +57,7 @@ class Fetcher:
         return result
 
     def _build(self, step: Step) -> tuple[Any, list[tuple[str, str]]]:
-        if step.epoch.number != self._epoch and hasattr(self._dataset, "set_epoch"):
-            seed_globals(self._bits(f"epoch {step.epoch.number}"))
-            self._dataset.set_epoch(step.epoch.number)
-        self._epoch, skipped = step.epoch.number, list[tuple[str, str]]()
+        skipped: list[tuple[str, str]] = []
         where = f"batch {step.number} of epoch {step.epoch.number}"
         with self._as_worker():
             examples = (self._many if self._fetch_many else self._each)(step, where, skipped)

@@ -4,30 +4,42 @@ A pickle would not do as the hash. It cannot hold lambdas or open handles, it fo
 and it names a class without its code. Here, equal objects hash alike in every process.
 """
 
+import copyreg
 import dis
 import functools
+import gc
+import io
 import logging
 import mmap
 import os
 import pickle
 import random
+import re
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 import xxhash
 
+from ...common.format.schema import SIGNED, numpy_dtype
+
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-SAMPLED_ITEMS, SAMPLED_BYTES, MOST_OBJECTS, MOST_DEPTH = 16, 1 << 22, 50_000, 100
+SAMPLED_ITEMS, SAMPLED_VALUES, SAMPLED_BYTES = 16, 4096, 1 << 22
+MOST_OBJECTS, MOST_DEPTH = 50_000, 100
+_SCALARS = {str, bytes, int, float, bool, type(None)}
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _NEVER_USERS = sys.stdlib_module_names | {"batchspool"}
+_WITHOUT_DATA = re.compile(
+    r"(.*[lL]ock|_local|_abc_data|.*_descriptor|ReferenceType|ContextVar|SimpleQueue)"
+)
+"""The names of types that cannot be read, and need not be."""
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -42,21 +54,26 @@ _WRAPPED = {
 class ObjectHasher:
     """Hashes objects by content, and the user's own classes and functions by code.
 
-    The state of a random generator is left out, and so is the `epoch` of anything that has `set_epoch`.
+    The state of a random generator is left out.
 
     Args:
         thorough: Read every value, at the speed of copying it. Otherwise large containers are sampled,
             which takes milliseconds, and shows whether an object has been changed in the usual ways.
         skip: Objects not to look into.
+        samplers: Objects whose `epoch` is left out, since workers set it themselves.
     """
 
-    def __init__(self, *, thorough: bool, skip: tuple[Any, ...] = ()) -> None:
+    def __init__(self, *, thorough: bool, skip: Sequence[Any] = (), samplers: Sequence[Any] = ()) -> None:
         self.generators: list[Any] = []
         """Those met so far, in a fixed order."""
-        self._thorough = thorough
+        self.unreadable: set[str] = set()
+        """The types of those objects that may hold data which the hash does not cover."""
+        self._thorough, self._samplers = thorough, {*map(id, samplers)}
         self._seen = {id(value): (value, "") for value in skip}  # It keeps each alive, and so its id apart.
 
     def hash(self, value: Any, depth: int = 0) -> str:
+        if type(value) in _SCALARS and (type(value) not in (str, bytes) or len(value) < 100):
+            return f"{value!a} "
         if id(value) in self._seen:
             return self._seen[id(value)][1]
         if depth > MOST_DEPTH or (not self._thorough and len(self._seen) > MOST_OBJECTS):
@@ -71,14 +88,13 @@ class ObjectHasher:
     def _parts(self, value: Any, hasher: Any) -> Iterator[Any]:
         """Give `hasher` what is plain in a value, and yield the objects that it holds."""
         cls = type(value)
-        if cls in (str, bytes) and not self._thorough:
-            _hash_plain((len(value), value[:SAMPLED_BYTES]), hasher)
-        elif value is None or cls in (str, bytes, int, float, bool):
-            _hash_plain(value, hasher)
+        if cls in (str, bytes):
+            _hash_plain((len(value), value if self._thorough else value[:SAMPLED_BYTES]), hasher)
         elif cls in (list, tuple, deque, dict):
             items = self._items(value)
             hasher.update(str(len(value)).encode())
-            if not _hash_plain(items, hasher):
+            is_small = self._thorough or _SCALARS.issuperset(map(type, items))  # Or else sample inside it.
+            if not (items and is_small and _hash_plain(items, hasher)):
                 yield from items
         elif cls in (set, frozenset):
             yield sorted(map(self.hash, value)) if self._thorough or len(value) < 1000 else len(value)
@@ -98,58 +114,129 @@ class ObjectHasher:
                 yield {k: v for k, v in vars(base).items() if k[:2] != "__" or type(v) is FunctionType}
         elif issubclass(cls, ModuleType | logging.Logger):
             yield value.name if isinstance(value, logging.Logger) else value.__name__
+        elif cls is MappingProxyType:
+            yield dict(value)
+        elif issubclass(cls, np.generic | os.PathLike):
+            yield str(value)
+        elif issubclass(cls, io.IOBase) and isinstance(getattr(value, "name", None), str | os.PathLike):
+            yield os.path.realpath(value.name)
+        elif (buffer := _buffer_of(value)) is not None:
+            yield from self._array(buffer, hasher)
         else:
-            yield from (cls, self._state(value))
+            yield from (cls, self._pickled(value) if self._thorough else self._held(value))
 
     def _items(self, value: Any) -> list[Any]:
-        is_dict, step = type(value) is dict, -(-len(value) // SAMPLED_ITEMS)
-        if is_dict:  # Small ones are settings and attributes, and large ones cannot be entered midway.
-            return [*(value.items() if self._thorough else islice(value.items(), 256))]
-        if self._thorough or step < 2 or _is_worker(value[0]) or type(value) is deque:
+        if type(value) is dict:  # Small ones are attributes, and large ones cannot be entered midway.
+            most = None if self._thorough else 256
+            return [*islice(value, most), *islice(value.values(), most)]
+        if self._thorough or len(value) <= SAMPLED_ITEMS or _is_worker(value[0]) or type(value) is deque:
             return [*value]
-        return [*value[::step], value[-1]]
+        count = SAMPLED_VALUES if type(value[0]) in _SCALARS else SAMPLED_ITEMS
+        return [*value[:: -(-len(value) // count)], value[-1]]
 
-    def _state(self, value: Any) -> Any:
-        """Return what pickle would save of an object or, if that fails or may be slow, its attributes."""
-        rebuilt: Any = None
-        state: Any = None
-        with suppress(Exception):
-            state = object.__getstate__(value)
-        with suppress(Exception):
-            if self._thorough or (not hasattr(value, "__dict__") and type(value).__module__ == "builtins"):
-                reduced: Any = value.__reduce_ex__(4)
-                if isinstance(reduced, str):
-                    return reduced, state
-                arguments, state, *items = [*reduced[1:], None]
-                rebuilt = [arguments, *(list(own) for own in items if isinstance(own, Iterator))]
-            elif isinstance(value, dict | list | tuple):
-                rebuilt = dict(islice(value.items(), 256)) if isinstance(value, dict) else list(value[:256])
-            elif isinstance(value, np.generic | os.PathLike):
-                return str(value)
-        if isinstance(state, dict) and hasattr(type(value), "set_epoch"):
-            state = {key: item for key, item in state.items() if key not in ("epoch", "_epoch")}
-        return rebuilt, state
+    def _pickled(self, value: Any) -> Any:
+        """Return what pickle would save of an object or, if that fails, its attributes."""
+        try:
+            reduce = copyreg.dispatch_table.get(type(value))
+            reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+            if isinstance(reduced, str):
+                return reduced, self._attributes(value)
+            items = [list(own) for own in reduced[3:] if isinstance(own, Iterator)]
+            state = {} if len(reduced) < 3 or reduced[2] is None else reduced[2]
+            return reduced[1], items, self._attributes(value, state)
+        except Exception:
+            is_python = any(_is_users(base) for base in type(value).__mro__) or hasattr(value, "__dict__")
+            if not is_python and not _WITHOUT_DATA.fullmatch(type(value).__name__):
+                self.unreadable.add(f"{type(value).__module__}.{type(value).__name__}")
+            return self._attributes(value)
+
+    def _held(self, value: Any) -> Any:
+        """Return what an object refers to, and the address of one that is written in C."""
+        if isinstance(value, dict | list | tuple):
+            items = [*islice(dict.items(value) if isinstance(value, dict) else value, 256)]
+            return (len(value), items, self._attributes(value)) if value else self._attributes(value)
+        state = self._attributes(value)
+        return (id(value), gc.get_referents(value)) if state is None else state
+
+    def _attributes(self, value: Any, state: Any = None) -> Any:
+        with suppress(TypeError):
+            state = object.__getstate__(value) if state is None else state
+        if not isinstance(state, dict):
+            return state
+        if id(value) in self._samplers:
+            state = {key: item for key, item in state.items() if key != "epoch"}
+        # A relative path means other files in another working directory.
+        return [state, *map(_real_path, state.values())] if self._thorough else state
 
     def _array(self, array: Any, hasher: Any) -> Iterator[Any]:
         yield str(array.dtype), tuple(array.shape)
         if isinstance(array, torch.Tensor):
-            try:  # Not from a GPU, which a forked worker must not touch.
-                array = array.detach().reshape(-1).view(torch.uint8).numpy()
-            except (TypeError, RuntimeError):
+            if array.device.type != "cpu" and not self._thorough:  # A forked worker must not touch a GPU.
+                yield id(array)
                 return
+            if array.layout != torch.strided:
+                sparse = array.to_sparse().coalesce()
+                yield from (sparse.indices(), sparse.values())
+                return
+            tensor = (
+                array.detach() if numpy_dtype(array.dtype) else array.detach().view(SIGNED[array.itemsize])
+            )
+            array = np.zeros(0) if array.is_meta else tensor.numpy(force=True)
+        elif isinstance(array, np.ma.MaskedArray):
+            yield np.ma.getmaskarray(array)
+            array = array.data
         base: Any = array
-        while isinstance(base, np.ndarray) and not isinstance(base.base, mmap.mmap):
-            base = base.base
-        if is_mapped := isinstance(base, np.ndarray):  # It may hold terabytes.
-            with suppress(OSError, TypeError, AttributeError):
-                status = os.stat(name := vars(base).get("filename") or "")
-                yield str(name), status.st_size, status.st_mtime_ns
-        if array.nbytes > SAMPLED_BYTES and (is_mapped or not self._thorough):
-            array = array.flat[:: -(-array.size // (256 * (not is_mapped) + SAMPLED_ITEMS))]
-        if array.dtype.hasobject:
+        while not isinstance(base, mmap.mmap | None) and not isinstance(
+            getattr(base, "base", None), mmap.mmap
+        ):
+            base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+        is_whole = self._thorough or array.nbytes <= SAMPLED_BYTES
+        if base is not None and array.nbytes > SAMPLED_BYTES:  # It is mapped, and may hold terabytes.
+            try:
+                status = os.stat(name := base.filename)
+                yield str(name), status.st_size, status.st_mtime_ns, array.strides
+                yield array.ctypes.data - base.ctypes.data + base.offset
+            except (OSError, TypeError, AttributeError):
+                self.unreadable.add("mmap.mmap")
+                yield _sample(array, SAMPLED_ITEMS)
+        elif not is_whole:
+            yield _sample(array, SAMPLED_VALUES)
+        elif array.dtype.hasobject:
             yield array.tolist()
         else:
-            hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            _hash_values(array, hasher)
+
+
+def _sample(array: Any, count: int) -> Any:
+    """Return values from all over an array. Even steps could miss a whole column."""
+    return array.flat[(np.arange(count) * 0.6180339887498949 % 1 * array.size).astype(np.int64)]
+
+
+def _hash_values(array: Any, hasher: Any) -> None:
+    low, high = np.lib.array_utils.byte_bounds(array)
+    if high - low < array.nbytes and min(array.strides) >= 0:  # Its rows overlap, as after `unfold`.
+        hasher.update(str(array.strides).encode())
+        array = np.lib.stride_tricks.as_strided(array, [(high - low) // array.itemsize], [array.itemsize])
+    rows = np.atleast_1d(array)
+    step = max(1, SAMPLED_BYTES // max(rows[:1].nbytes, 1))
+    for start in range(0, len(rows), step):
+        hasher.update(np.ascontiguousarray(rows[start : start + step]).reshape(-1).view(np.uint8))
+
+
+def _buffer_of(value: Any) -> Any:
+    """Return the bytes of a bytearray, a mapping, a shared value or the like."""
+    try:
+        return np.frombuffer(memoryview(value), np.uint8)
+    except (TypeError, ValueError, BufferError):
+        return None
+
+
+def _real_path(value: Any) -> str | None:
+    """Return where a relative path leads, or the first of a list of them, if that exists."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    is_relative = isinstance(value, str | os.PathLike) and not os.path.isabs(value)
+    return os.path.realpath(value) if is_relative and os.path.exists(value) else None
 
 
 class _PlainPickler(pickle.Pickler):
@@ -192,10 +279,19 @@ def _function(function: FunctionType) -> Iterator[Any]:
     if _is_users(function):
         yield function.__code__
         loaded, names = _names(function.__code__)
-        for value in (function.__globals__[name] for name in loaded if name in function.__globals__):
-            if isinstance(value, ModuleType) and _is_users(value):
-                value = {name: vars(value)[name] for name in names if name in vars(value)}
+        yield from _named(function.__globals__, loaded, names, set())
+
+
+def _named(
+    scope: dict[str, Any], wanted: list[str], names: list[str], seen: set[ModuleType]
+) -> Iterator[Any]:
+    """Yield what is `wanted` of a scope and, of the user's modules among that, their `names`."""
+    for value in (scope[name] for name in wanted if name in scope):
+        if not isinstance(value, ModuleType) or not _is_users(value):
             yield value
+        elif value not in seen:
+            seen.add(value)
+            yield from _named(vars(value), names, names, seen)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,7 @@ from ...common.errors import ProviderError
 from ..randomness import seed_all
 from ..steps.order import order_key, permuted_items
 from .objects import ObjectHasher
-from .recipe import Recipe, layers_of
+from .recipe import Recipe, follows_epoch, layers_of
 
 MOST_EXAMPLES = 2**29
 """In one epoch of a user's sampler, which each worker holds as a list."""
@@ -51,6 +51,8 @@ class Epoch:
     bounds: NDArray[np.int64] | None = None
     """Where a user's batch sampler began each batch, and ended the last."""
     shuffle_key: np.uint64 | None = None
+    unused: int = 0
+    """Examples that take part in the shuffle, and are then left out."""
 
     def indexes(self, start: int, stop: int) -> list[Any]:
         if isinstance(self.listed, list):
@@ -59,8 +61,10 @@ class Epoch:
             return list(self.listed[start:stop].tolist())
         if self.shuffle_key is None:
             return list(range(start, stop))
-        first = self.number * self.examples + start
-        return list(permuted_items(first, stop - start, self.examples, self.shuffle_key).tolist())
+        count = self.examples + self.unused
+        return list(
+            permuted_items(self.number * count + start, stop - start, count, self.shuffle_key).tolist()
+        )
 
 
 class Step(NamedTuple):
@@ -78,7 +82,7 @@ class Order:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
         self._draws = None if recipe.sampler is None else _SamplerDraws(recipe)
-        self._examples = 0 if self._draws else len(recipe.dataset)
+        self._examples = 0 if self._draws else len(recipe.dataset) - recipe.unused
         self._epochs: dict[int, Epoch] = {}
         self._ends: dict[Route, list[int]] = {}  # The stream's steps up to the end of each epoch.
 
@@ -105,7 +109,7 @@ class Order:
         (first, done), world = route.start, route.world_size
         ends = self._ends.setdefault(route, [])
         while len(ends) < 2 if self._draws is None else not ends or ends[-1] <= index:
-            batches = self._epoch(first + len(ends)).batches
+            batches = self.epoch(first + len(ends)).batches
             if not self._recipe.count_steps(batches, world):
                 raise ProviderError(
                     f"epoch {first + len(ends)} has {batches} batches, too few for {world} ranks. "
@@ -115,13 +119,14 @@ class Order:
             ends.append(steps + sum(ends[-1:]))
         if self._draws is None and index >= ends[0]:
             later, step = divmod(index - ends[0], ends[1] - ends[0])
-            return self._epoch(first + 1 + later), step * world
+            return self.epoch(first + 1 + later), step * world
         later = bisect_right(ends, index)
-        return self._epoch(first + later), (
+        return self.epoch(first + later), (
             index - ends[later - 1]
         ) * world if later else done + index * world
 
-    def _epoch(self, number: int) -> Epoch:
+    def epoch(self, number: int) -> Epoch:
+        """Return an epoch. The last two are kept."""
         if number not in self._epochs:
             self._epochs = dict([*self._epochs.items()][-1:]) | {number: self._make_epoch(number)}
         return self._epochs[number]
@@ -130,7 +135,13 @@ class Order:
         recipe = self._recipe
         if self._draws is None:
             key = order_key(recipe.seed, "train") if recipe.shuffle else None
-            return Epoch(number, self._examples, recipe.count_batches(self._examples), shuffle_key=key)
+            return Epoch(
+                number,
+                self._examples,
+                recipe.count_batches(self._examples),
+                shuffle_key=key,
+                unused=recipe.unused,
+            )
         drawn, bounds = self._draws.of_epoch(number), None
         if recipe.yields_batches:
             bounds, drawn = np.cumsum([0, *map(len, drawn)]), list(chain.from_iterable(drawn))
@@ -199,7 +210,7 @@ class _SamplerDraws:
         recipe, sampler = self._recipe, self._sampler
         seed_all(recipe.seed, "sampler", epoch)
         for layer in layers_of(sampler):
-            if hasattr(layer, "set_epoch"):
+            if follows_epoch(layer):
                 layer.set_epoch(epoch)
         most = 10**6 + 10 * (len(recipe.dataset) if isinstance(recipe.dataset, Sized) else 10**6)
         with suppress(TypeError, NotImplementedError):

@@ -14,7 +14,6 @@ from torch.utils.data import (
 )
 
 from ...common.errors import ConfigError
-from .objects import ObjectHasher
 
 _WORLD_SIZES = ("num_replicas", "world_size", "_world_size", "num_processes")
 
@@ -38,6 +37,8 @@ class Recipe:
     yields_batches: bool = False
     place: tuple[int, int] | None = None
     """The rank and the world size of a `DistributedSampler` that was taken apart."""
+    unused: int = 0
+    """How many examples its `drop_last` leaves out of each epoch."""
 
     @classmethod
     def of(cls, dataset: Any, *, seed: int | None, bad_examples: str, **arguments: Any) -> "Recipe":
@@ -61,7 +62,8 @@ class Recipe:
         kind = type(sampler)
         if kind is DistributedSampler and len(sampler.dataset) == len(dataset):
             place, seed = (sampler.rank, sampler.num_replicas), sampler.seed if seed is None else seed
-            return replace(recipe, shuffle=sampler.shuffle, place=place, seed=seed)
+            unused = len(dataset) % sampler.num_replicas * bool(sampler.drop_last)
+            return replace(recipe, shuffle=sampler.shuffle, place=place, seed=seed, unused=unused)
         shuffle = kind is RandomSampler and not sampler.replacement and not sampler.generator
         if (shuffle or kind is SequentialSampler) and len(sampler) == len(sampler.data_source) == len(
             dataset
@@ -82,7 +84,7 @@ class Recipe:
     def count_batches(self, examples: int | None = None) -> int:
         """Return the batches, over all ranks, in an epoch of so many examples, or of the usual length."""
         if examples is None:
-            examples = len(self.dataset if self.sampler is None else self.sampler)
+            examples = len(self.dataset) - self.unused if self.sampler is None else len(self.sampler)
         size = self.batch_size or 1
         return examples // size if self.drop_last else -(-examples // size)
 
@@ -102,30 +104,10 @@ class Recipe:
             "sampler's world size": (self.own_share or (0, 1))[1],
         }
 
-    def identity(self, dataset_id: str | None) -> dict[str, Any]:
-        """Return what trainers must have in common to share batches. That reads all the objects' data."""
-        known = self.settings() | {"bad_examples": "skip" if self.skips else "raise"}
-        if dataset_id is not None:
-            return known | {"dataset_id": dataset_id, "sampler's rank": (self.own_share or (0, 1))[0]}
-        hasher = ObjectHasher(thorough=True)
-        parts = {
-            "dataset": self.dataset,
-            "collate_fn": self.collate_fn,
-            "worker_init_fn": self.worker_init_fn,
-        }
-        hashes = {f"the hash of {name}": hasher.hash(part)[:12] for name, part in parts.items()}
-        # A sampler's generator is never reseeded, so its state counts.
-        drawer = ObjectHasher(thorough=True, skip=(self.dataset,))
-        hashes["the hash of sampler"] = hasher.hash(
-            [drawer.hash(self.sampler), *map(_state, drawer.generators)]
-        )[:12]
-        # Only to say where two datasets differ.
-        attributes = getattr(self.dataset, "__dict__", {}).items()
-        return known | hashes | {"attributes": {name: hasher.hash(part)[:12] for name, part in attributes}}
 
-    def outline(self) -> str:
-        """Return a quick hash, which changes when the user changes one of the objects."""
-        return ObjectHasher(thorough=False).hash([self.dataset, self.collate_fn, self.sampler])
+def follows_epoch(sampler: Any) -> bool:
+    """Say whether a sampler keeps its epoch as torch's does. Only then do we set it, and follow it."""
+    return hasattr(sampler, "set_epoch") and type(getattr(sampler, "epoch", None)) is int
 
 
 def _check_dataset(dataset: Any, needs_length: bool) -> None:
@@ -152,8 +134,3 @@ def layers_of(sampler: Any) -> Iterator[Any]:
         for name in ("sampler", "batch_sampler"):
             if (inner := getattr(sampler, name, None)) is not sampler:
                 yield from layers_of(inner)
-
-
-def _state(generator: Any) -> Any:
-    get = getattr(generator, "get_state", None) or getattr(generator, "getstate", None)
-    return get() if get else generator.bit_generator.state

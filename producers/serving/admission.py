@@ -17,6 +17,9 @@ from ...common.protocol.failures import clear_notes
 from ...common.protocol.members import Member, Peer, Roster, State, present
 from ..sources.contents import Snapshot, begin_snapshot
 
+STARTING = "its start"
+"""A worker's activity until it serves."""
+
 
 def agree_on_size(queue: QueueDir, roster: Roster, meta: Meta) -> int:
     """Return the batches a file that this stream has in the queue, or is to have.
@@ -129,7 +132,7 @@ class JobWorker:
             )
 
     def expect(self, activity: str, limit_s: float) -> None:
-        self.is_serving = True
+        self.is_serving = activity != STARTING
         self._expect(activity, limit_s)
 
 

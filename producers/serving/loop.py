@@ -20,15 +20,16 @@ from ...common.protocol.failures import DISK, leave_note, list_notes
 from ...common.protocol.members import Member, Roster, State
 from ..base import DataProviderBase
 from ..registry import load_provider
-from .admission import agree_on_size, conflict, join, proposal_path
+from .admission import STARTING, agree_on_size, conflict, join, proposal_path
 from .preflight import Preflight, run_preflight
-from .publishing import DiskTooSmallError, Publisher, Report
+from .publishing import HUNG_S, DiskTooSmallError, Publisher, Report
 from .scheduling import FAR, CursorWatcher, Scheduler, Survey
 
 log = logging.getLogger("batchspool")
 
 UPKEEP_S = 1.0
 RETRY_S = 0.3
+COMPILING_S = 20.0
 SURVEY_S = 10.0
 """An idle producer lists only the cursors, and looks at the rest of the queue this seldom."""
 
@@ -67,14 +68,18 @@ def produce(
     member, roster = Member(directory, State.PREPARING, create_queue=False), Roster(directory)
     loop = proposal = None
     try:
-        preflight = run_preflight(load_provider(source) if isinstance(source, Config) else source)
+        provider = load_provider(source) if isinstance(source, Config) else source
+        if supervisor and provider.is_known_pure:  # It builds up to ten batches, and one may hang.
+            supervisor.expect(STARTING, COMPILING_S + 10 * (provider.config.max_build_s or HUNG_S))
+        preflight = run_preflight(provider)
         preflight.meta.name = source.name if isinstance(source, Config) else preflight.meta.provider
         preflight.meta.train = to_jsonable_python(source.train) if isinstance(source, Config) else {}
         directory.splits = preflight.meta.split_names
         if supervisor:
+            supervisor.expect(STARTING, 0)
             supervisor.approve(preflight.meta)
             reuse_all_buffers(preflight.meta.file_bytes)
-        if preflight.meta.size_independent and preflight.provider.config.leaves_file_size_open:
+        if preflight.meta.size_independent and provider.config.leaves_file_size_open:
             proposal = proposal_path(directory, preflight.meta)
             preflight.refile(agree_on_size(directory, roster, preflight.meta))
 

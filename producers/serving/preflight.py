@@ -15,12 +15,13 @@ from ...common.format.memory import check_file_size
 from ...common.format.meta import Meta
 from ...common.format.stream import digest
 from ...common.protocol.directory import FileId, check_split
-from ..base import USUAL_BATCHES, USUAL_FILE_BYTES, DataProviderBase, size_of
+from ..base import USUAL_FILE_BYTES, DataProviderBase, batches_within, size_of
 from ..registry import wrap_provider_errors
 from .purity import check_purity, first_rows, hashes_of
 
-ROWS_FILE_S, COLLATED_FILE_S = 1.0, 0.1
-"""How long a file may take to build, if its size is left open. Only rows gain from being built together."""
+OVERHEAD_BYTES = 4096
+FILE_S, DATASET_FILE_S = 1.0, 0.1
+"""How long a file may take to build, if its size is left open. A dataset gains little from long ones."""
 LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 """Their versions are recorded, to name a likely cause if the batches ever change."""
 
@@ -38,7 +39,8 @@ class Preflight:
         meta, ratio = self.meta, batches / self.meta.batches_per_file
         if ratio != 1:
             self.provider.file_batches = meta.batches_per_file = batches
-            meta.file_bytes, self.build_s = int(meta.file_bytes * ratio) + 1, self.build_s * ratio
+            check_file_size(content_bytes := int((meta.file_bytes - OVERHEAD_BYTES) * ratio))
+            meta.file_bytes, self.build_s = content_bytes + OVERHEAD_BYTES, self.build_s * ratio
             meta.max_backlog_bytes = self.provider.backlog_bytes(meta.file_bytes)
             self.firsts.clear()
 
@@ -52,26 +54,23 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
         own = _checked_meta(provider)
         if list(map(check_split, provider.split_names))[:1] != ["train"]:
             raise ProviderError(f'split_names must begin with "train", and it is {provider.split_names!r}')
-        if is_open or (size_independent and provider.collated):
-            provider.file_batches = 1  # Enough to check it on, and to choose by.
-        started = time.monotonic()
+        checked_batches, started = provider.file_batches, time.monotonic()
         firsts = {split: _first_file(provider, split) for split in provider.split_names}
         build_s = (time.monotonic() - started) / len(firsts)
         check_purity(provider, firsts)
         samples = {s: first_rows(provider, s, t) if size_independent else t for s, t in firsts.items()}
-        file_bytes, batches = max(map(size_of, firsts.values())), provider.file_batches
-        if is_open:
-            batches = _choose_batches(provider, file_bytes)
-        elif size_independent:
-            batches = config.batches_per_file
+        file_bytes = max(map(size_of, firsts.values())) + 8 * len(provider.fields) * checked_batches
+        batches = config.batches_per_file if size_independent else checked_batches
+        if is_open and provider.is_known_pure:
+            batches, file_bytes = _choose_by_samples(provider, file_bytes)
+        elif is_open:
+            batches = _choose_by_time(provider) if build_s > FILE_S else checked_batches
         stream = provider.loaded_stream()  # Last, since a provider may read its data only when it builds.
         former = dict(provider.format_1_settings(config))
     hashes = {split: hashes_of(contents, provider.fields) for split, contents in samples.items()}
     if provider.collated:
         own["first_batches"] = {split: digest(hashed) for split, hashed in hashes.items()}
-        hashes["rows_per_epoch"] = own.get(
-            "rows_per_epoch", {}
-        )  # They may not show that a dataset has grown.
+        hashes["rows_per_epoch"] = own.get("rows_per_epoch", {})  # A dataset may grow at its end.
     made_with = {"code": stream.code, "tokenizer": own.get("tokenizer_hash"), **versions(*LIBRARIES)}
     schema = [field.describe() for field in provider.fields]
     vocabulary = {
@@ -79,7 +78,7 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
         for key, value in own.items()
         if key in ("vocab_size", "stoi", "itos") or str(key).endswith("_token_id")
     }
-    file_bytes += (4096 + 8 * len(schema) * batches) * provider.file_batches // batches
+    file_bytes += OVERHEAD_BYTES
     meta = Meta(
         provider=stream.settings["provider"],
         stream=stream.settings,
@@ -106,7 +105,6 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
     _check_round_trip(FileFormat.of(meta), firsts["train"])
     preflight = Preflight(provider, meta, firsts, build_s)
     preflight.refile(batches)
-    check_file_size(meta.file_bytes - 4096 - 8 * len(schema) * batches)
     return preflight
 
 
@@ -120,22 +118,36 @@ def _first_file(provider: DataProviderBase, split: str) -> Contents:
     return contents.detached()
 
 
-def _choose_batches(provider: DataProviderBase, batch_bytes: int) -> int:
-    """Return how many batches keep a file small and quick. `provider` still builds files of one.
+def _choose_by_time(provider: DataProviderBase) -> int:
+    """Return how many batches keep a file quick, unless most of its time goes on what any file costs."""
+    most, seconds = provider.file_batches, []
+    for count in (1, most):  # Again, since the first file may have paid for compiling.
+        provider.file_batches = count
+        seconds.append(_timed_build(provider, 2)[0])
+    batch_s = max(seconds[1] - seconds[0], 1e-9) / max(most - 1, 1)
+    return min(most, batches_within(max(FILE_S, 10 * (seconds[0] - batch_s)) / batch_s))
 
-    Later batches are timed than the first, which may have paid for imports, or by now be in a cache.
+
+def _choose_by_samples(provider: DataProviderBase, first_bytes: int) -> tuple[int, int]:
+    """Return how many batches of a dataset keep a file small and quick, and the bytes of a large one.
+
+    They are sampled from all over the epoch, which may be sorted by length.
     """
-    most, limit_s = (
-        USUAL_FILE_BYTES // max(batch_bytes, 1),
-        COLLATED_FILE_S if provider.collated else ROWS_FILE_S,
-    )
-    seconds: list[float] = []
-    while most > 1 and len(seconds) < 5 and sum(seconds) < limit_s / 2:
-        started = time.perf_counter()
-        provider.build_file("train", 1 + len(seconds))
-        seconds.append(time.perf_counter() - started)
-    fits = int(min(most, limit_s / statistics.median_low(seconds or [limit_s])))
-    return USUAL_BATCHES if fits >= USUAL_BATCHES else 1 << max(fits.bit_length() - 1, 0)
+    rows = provider.own_meta["rows_per_epoch"].get("train", 0)
+    last = max(rows // provider.config.batch_size - 2, 5)
+    seconds, most_bytes = list[float](), first_bytes
+    for index in (last, last // 2, 1, last // 4, 3 * last // 4):
+        if most_bytes < USUAL_FILE_BYTES / 2 and sum(seconds) < DATASET_FILE_S / 2:
+            spent_s, size = _timed_build(provider, index)
+            seconds, most_bytes = [*seconds, spent_s], max(most_bytes, size)
+    quick = DATASET_FILE_S / statistics.median_low(seconds or [DATASET_FILE_S])
+    return batches_within(min(quick, USUAL_FILE_BYTES / most_bytes)), most_bytes
+
+
+def _timed_build(provider: DataProviderBase, file_idx: int) -> tuple[float, int]:
+    started = time.perf_counter()
+    size = size_of(provider.build_file("train", file_idx))
+    return time.perf_counter() - started, size
 
 
 def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:

@@ -38,6 +38,8 @@ class Space:
     def __init__(self, queue: QueueDir, meta: Meta) -> None:
         self._queue, self._meta, self._file_bytes = queue, meta, meta.file_bytes
         self._sizes: dict[FileId, int] = {}
+        self.is_outgrown = meta.collated
+        """Whether files may be larger than the first, by which the scheduler goes."""
         self._most_files, self._most_until = 0, 0.0  # Learnt from a failed write, since a quota is unseen.
         self._told = False
 
@@ -54,7 +56,7 @@ class Space:
         Raises `OSError` if a trainer needs it and it does not, unless it is worth trying regardless.
         """
         urgency, ready = survey.urgency[file], survey.ready
-        if urgency > 0 and self._meta.collated and self._is_over_budget(survey):
+        if urgency > 0 and self.is_outgrown and self._is_over_budget(survey):
             return False
         free, total = self._queue.space()
         free += len(self._queue.spares()) * self._file_bytes
@@ -75,7 +77,6 @@ class Space:
         return True
 
     def _is_over_budget(self, survey: Survey) -> bool:
-        """The scheduler goes by the first file's size, and batches of varying shape may outgrow that."""
         known, self._sizes = self._sizes, {}
         for other in survey.ready:
             with suppress(OSError):
@@ -113,7 +114,7 @@ class Publisher:
     ) -> None:
         self._provider, self._format = preflight.provider, FileFormat.of(preflight.meta)
         self._queue, self._owner, self._scheduler, self._report = queue, member.id, scheduler, report
-        self._pace = member.pace
+        self._pace, self._file_bytes = member.pace, preflight.meta.file_bytes
         self._firsts = {FileId(split, 0, scheduler.plain_tag): t for split, t in preflight.firsts.items()}
         self._unwritten: dict[FileId, Contents] = {}  # The last build, while there is no room for it.
         self._build_s = self._longest_s = preflight.build_s
@@ -172,6 +173,7 @@ class Publisher:
         if not size:
             return
         self._unwritten.clear()
+        self.space.is_outgrown |= size > 1.25 * self._file_bytes
         self._pace.batches += self._format.num_batches
         spent_s = time.monotonic() - started
         self._build_s, self._longest_s = max(spent_s, 0.9 * self._build_s), max(spent_s, self._longest_s)

@@ -125,7 +125,7 @@ def _work(
 
 def _die_if_hung(activity: str, limit_s: float) -> None:
     """Ray restarts a worker that dies. This timer needs no GIL, and prints where each thread was."""
-    if activity:
+    if limit_s:
         faulthandler.dump_traceback_later(limit_s, exit=True, file=sys.__stderr__ or 2)
     else:
         faulthandler.cancel_dump_traceback_later()

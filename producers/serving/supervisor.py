@@ -21,7 +21,7 @@ from ...common.errors import BatchspoolError, ProviderError
 from ...common.signals import GRACE_S, Stopped, stop_on_signals, stopping
 from .. import worker as this_worker
 from ..base import DataProviderBase
-from .admission import Job, JobWorker, retry_after_s
+from .admission import STARTING, Job, JobWorker, retry_after_s
 from .loop import produce
 
 log = logging.getLogger("batchspool")
@@ -98,7 +98,6 @@ def stop_children(children: list[Child], *, ask: bool = True, grace_s: float = 1
 
 MAX_DEATHS = 3
 """Deaths on one file, or failed starts in a row while no worker serves, after which the job ends."""
-STARTING = "its start"
 
 Source = Config | Callable[[], DataProviderBase]
 """What each worker serves. A function is called in the worker."""

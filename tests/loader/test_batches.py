@@ -1,6 +1,7 @@
 """A `SpoolLoader` gives what a `DataLoader` would."""
 
 import dataclasses
+import multiprocessing
 import os
 import random
 from collections import OrderedDict, namedtuple
@@ -20,6 +21,7 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     Sampler,
+    SequentialSampler,
     Subset,
     SubsetRandomSampler,
     TensorDataset,
@@ -29,6 +31,8 @@ from torch.utils.data import (
 from user_data import Numbers, Words, frozen, indexes_of, joined, pad, read
 
 from batchspool import SpoolLoader
+from batchspool.common.format.meta import read_meta
+from batchspool.common.protocol.directory import QueueDir
 from batchspool.producers import ConfigError, ProviderError
 
 TABLE = TensorDataset(torch.arange(46.0).view(23, 2), torch.arange(23))
@@ -71,6 +75,7 @@ CASES = {
     "one batch": (TABLE, {"batch_size": 100}),
     "no batch": (TABLE, {"batch_size": 100, "drop_last": True}),
     "empty": ([], {"batch_size": 2}),
+    "empty sampler": (TABLE, {"batch_size": 2, "sampler": []}),
     "not batched": ([np.arange(n) for n in range(5)], {"batch_size": None}),
     "padded, with strings": (Words(), {"batch_size": 4, "collate_fn": pad}),
     "not collated": (Words(), {"batch_size": 4, "collate_fn": lambda examples: examples}),
@@ -172,6 +177,7 @@ def test_shuffle_is_one_pass_in_another_order_for_each_epoch_and_seed(loader):
     ours = loader(Numbers(100), 8, shuffle=True)
     epochs = [joined(indexes_of(own)) for own in (ours, ours, loader(Numbers(100), 8, True, seed=1))]
     assert all(sorted(epoch) == list(range(100)) for epoch in epochs)
+    assert list(ours.sampler) == joined(ours.batch_sampler) == joined(indexes_of(ours))
     assert len({*map(tuple, epochs), tuple(range(100))}) == 4
 
 
@@ -312,30 +318,97 @@ def test_dataset_may_declare_itself_inexact(loader):
     assert len({*map(float, loader(Unseeded(), reproducible=False))}) == 23
 
 
-class Growing:
+def frame(first):
+    return pytest.importorskip("pandas").DataFrame({"a": [first, 1]})
+
+
+class Changing:
     def __init__(self):
-        self.size, self.epoch = 1, 0
+        self.rng, self.items, self.epoch = np.random.default_rng(0), list(range(6)), 0
+        self.table, self.shared = torch.zeros(300_000, 8), multiprocessing.Value("i", 0)
+        self.frame = frame(0)
 
     def __len__(self):
-        return 3
+        return len(self.items)
 
     def set_epoch(self, epoch):
-        self.epoch = epoch
+        self.epoch, self.items = epoch, self.rng.permutation(6 + epoch).tolist()
 
     def __getitem__(self, index):
-        return self.size, self.epoch, os.getppid()
+        return self.items[index], self.epoch, self.table[5, 3], self.shared.value, int(self.frame.a[0])
+
+
+CHANGES = {
+    "set_epoch": lambda ours, dataset: dataset.set_epoch(10),
+    "a column": lambda ours, dataset: dataset.table[:, 3].fill_(1),
+    "a shared value": lambda ours, dataset: setattr(dataset.shared, "value", 1),
+    "a frame": lambda ours, dataset: setattr(dataset, "frame", frame(7)),
+    "a frame's column": lambda ours, dataset: dataset.frame.__setitem__("a", [7, 1]),
+    "the collator": lambda ours, dataset: setattr(ours, "collate_fn", len),
+    "the batch sampler": lambda ours, dataset: setattr(ours.batch_sampler, "batch_size", 4),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_change_between_epochs_reaches_the_workers_as_it_would_dataloaders(loader, name):
+    found = []
+    for make in (loader, DataLoader):
+        dataset = Changing()
+        wrapped = Subset(dataset, range(6)) if name == "a column" else dataset
+        ours = make(wrapped, batch_sampler=BatchSampler(SequentialSampler(wrapped), 2, False))
+        before = read(ours)
+        CHANGES[name](ours, dataset)
+        found.append([before, len(ours), read(ours)])
+        assert found[-1][2] != before
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-def test_changes_between_epochs_reach_the_workers_as_they_would_dataloaders(loader, persistent):
-    dataset, seen = Growing(), []
-    ours = loader(dataset, None, persistent_workers=persistent, reproducible=False)
-    for epoch, size in enumerate([1, 1, 2]):
-        dataset.size = size
-        dataset.set_epoch(epoch)
-        seen.append(list(ours).pop())
-    assert [batch[:2] for batch in seen] == [[1, 0], [1, 1], [1 if persistent else 2, 2]]
-    assert seen[0][2] == seen[1][2]
+def test_workers_stay_unless_a_change_is_to_reach_them(loader, persistent):
+    dataset = Changing()
+    options = {"collate_fn": lambda examples: os.getppid(), "reproducible": False}
+    ours, parents = loader(dataset, 6, persistent_workers=persistent, **options), []
+    for epoch in range(3):
+        dataset.epoch = epoch // 2
+        parents += ours
+    assert (parents[0] == parents[1], parents[1] == parents[2]) == (True, persistent)
+    with pytest.raises(ConfigError, match="cannot be changed"):
+        ours.batch_size = 3
+
+
+def test_sampler_with_its_own_way_of_counting_epochs_is_left_to_the_program(loader):
+    class Own:
+        def set_epoch(self, epoch):
+            self.first = epoch
+
+        def __iter__(self):
+            return iter(range(self.first, self.first + 2))
+
+    ours, found = loader(Numbers(), 2, sampler=(sampler := Own())), []
+    for target, epoch in [(sampler, 10), (sampler, 11), (ours, 4)]:
+        target.set_epoch(epoch)
+        found += indexes_of(ours)
+    assert found == [[10, 11], [11, 12], [4, 5]]
+
+
+def test_modes_of_the_trainer_do_not_reach_the_workers(loader):
+    def collate(examples):
+        return torch.ones(2, 2) @ torch.ones(2, 2), torch.is_inference_mode_enabled()
+
+    with torch.autocast("cpu"), torch.inference_mode():
+        ((product, is_inference),) = loader([1], collate_fn=collate)
+    assert (product.dtype, is_inference) == (torch.float32, False)
+
+
+def test_tensors_are_aligned_whatever_precedes_them(loader):
+    batches = list(loader([(torch.ones(99, dtype=torch.complex128), True)] * 60, 5))
+    assert {batch[0].data_ptr() % 16 for batch in batches} == {0}
+
+
+def test_files_stay_small_if_the_examples_grow_through_the_epoch(loader, queue):
+    dataset = [torch.zeros(1)] * 40 + [torch.zeros(250_000)] * 200
+    next(iter(loader(dataset, 4, queue=queue)))
+    assert read_meta(QueueDir(queue)).batches_per_file <= 4
 
 
 def test_large_batches_are_the_callers_to_keep_and_change(loader):

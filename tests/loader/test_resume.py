@@ -47,12 +47,48 @@ def test_stored_state_keeps_its_batches(loader):
 def test_loop_after_a_break_is_the_next_epoch_and_the_old_iterator_ends(loader):
     whole, broken = (loader(Numbers(), 5, shuffle=True) for _ in range(2))
     epochs = [read(whole), read(whole)]
-    iter(broken)
     old = iter(broken)
-    assert frozen(next(old)) == epochs[0][0]
+    assert [frozen(next(old)), frozen(next(old))] == epochs[0][:2]
     assert read(broken) == epochs[1]
     with pytest.raises(ConfigError, match="make a second loader"):
         next(old)
+
+
+def test_one_look_at_a_new_or_restored_loader_costs_no_batch(loader):
+    plain, peeked = (loader(Numbers(), 5, shuffle=True) for _ in range(2))
+    epochs = [read(plain) for _ in range(3)]
+    next(iter(peeked))
+    running = iter(peeked)
+    assert [frozen(next(running)), frozen(next(running))] == epochs[0][:2]
+    peeked.load_state_dict(peeked.state_dict())
+    next(iter(peeked))
+    peeked.set_epoch(0)
+    assert read(peeked) == epochs[0][2:]
+    assert [frozen(next(iter(peeked))) for _ in range(2)] == [epochs[1][0], epochs[2][0]]
+
+
+def test_set_epoch_makes_zipped_and_shortened_epochs_resume_exactly(loader):
+    def run(first, states=()):
+        pair = [loader(Numbers(), 5, shuffle=True, seed=seed) for seed in (0, 1)]
+        for own, state in zip(pair, states, strict=False):
+            own.load_state_dict(state)
+        for epoch in range(first, 3):
+            for own in pair:
+                own.set_epoch(epoch)
+            steps = [*map(frozen, islice(zip(*pair, strict=False), 3 if epoch == 1 else None))]
+            yield steps, [own.state_dict() for own in pair]
+
+    unbroken = list(run(0))
+    for epoch in (1, 2):
+        assert [steps for steps, _ in run(epoch, unbroken[epoch - 1][1])] == [
+            s for s, _ in unbroken[epoch:]
+        ]
+
+
+def test_distributed_samplers_drop_last_leaves_no_repeats(loader):
+    samplers = [DistributedSampler(range(11), 2, rank, drop_last=True) for rank in range(2)]
+    found = [joined(indexes_of(loader(Numbers(11), 2, sampler=sampler))) for sampler in samplers]
+    assert (len(found[0]), len(found[1]), len({*found[0], *found[1]})) == (5, 5, 10)
 
 
 def test_next_epoch_is_built_before_it_is_asked_for(loader, queue, tmp_path):

@@ -4,7 +4,9 @@ import gc
 import os
 import re
 import signal
+import sqlite3
 import sys
+from contextlib import nullcontext
 from itertools import islice
 
 import numpy as np
@@ -87,9 +89,11 @@ def test_segfault_names_its_example(loader, started, wrap, bad):
     assert not started()
 
 
-def test_hung_example_is_named(loader):
-    with pytest.raises(ProviderError, match="hung for over 0.3 s on example 90, in batch 22"):
-        read(loader(Numbers(200, [90], "hang"), 4, timeout=0.3))
+@pytest.mark.parametrize("bad", [0, 90])
+def test_hung_example_is_named(loader, monkeypatch, bad):
+    monkeypatch.setattr("batchspool.producers.serving.loop.COMPILING_S", 1)
+    with pytest.raises(ProviderError, match=f"hung for over .* s on example {bad}, in batch {bad // 4}"):
+        read(loader(Numbers(200, [bad], "hang"), 4, timeout=0.3 if bad else 0.01))
 
 
 def test_killed_workers_and_supervisors_change_nothing(loader, started):
@@ -233,8 +237,32 @@ def test_dataset_id_vouches_for_objects_that_differ(loader, queue):
     assert read(one) == read(other)
 
 
+def test_queue_is_not_shared_where_datasets_cannot_be_told_apart(loader, queue, tmp_path, monkeypatch):
+    opaque = Numbers()
+    opaque.database = sqlite3.connect(":memory:")
+    with pytest.raises(ConfigError, match="holds a sqlite3.Connection.*dataset_id"):
+        read(loader(opaque, queue=queue))
+    read(loader(opaque, sampler=[0, 1], queue=queue, dataset_id="numbers"))
+    with pytest.raises(StreamMismatchError, match="the first epoch's order"):
+        read(loader(opaque, sampler=[2, 3], queue=queue, dataset_id="numbers"))
+    for name, error in (("here", nullcontext()), ("there", pytest.raises(StreamMismatchError))):
+        (tmp_path / name / "images").mkdir(parents=True)
+        monkeypatch.chdir(tmp_path / name)
+        with error:
+            read(loader(Numbers(trigger="images"), queue=tmp_path / "other"))
+
+
+def test_loader_whose_dataset_changes_leaves_the_shared_queue(loader, queue, caplog):
+    staying, leaving = (loader(Numbers(), 4, queue=queue) for _ in range(2))
+    assert read(staying) == read(leaving)
+    leaving.dataset.count = 6
+    assert (len(read(staying)), indexes_of(leaving)) == (6, [[0, 1, 2, 3], [4, 5]])
+    assert "starts workers of its own" in caplog.text
+
+
 IDENTIFIED = """
-import functools, logging, threading, numpy as np, torch
+import functools, logging, re, threading, numpy as np, torch
+from batchspool.producers.datasets.identity import identity_of
 from batchspool.producers.datasets.recipe import Recipe
 SCALE = 2
 class Mine:
@@ -243,12 +271,18 @@ class Mine:
         self.names, self.lock, self.log = {"a", "b", "c", "d"}, threading.Lock(), logging.getLogger("mine")
         self.table, self.rng, self.me = torch.arange(10**6 + 1.0), np.random.default_rng(), self
         self.paths = [(f"{n}.jpg", n % 7) for n in range(5000)]
-        self.mapped = np.load("a.npy", mmap_mode="r")[:1000]
+        self.mapped = np.load("a.npy", mmap_mode="r")[:10**6]
+        self.column, self.sparse = torch.arange(12).view(3, 4)[:, 1], torch.eye(3).mul(2).to_sparse()
+        self.windows = torch.arange(10**6).add(4).unfold(0, 100_000, 1)
+        self.file, self.pattern = open("b.npy", "rb"), re.compile("x+")
+        self.masked, self.half = np.ma.masked_less([1, 2], 2), torch.ones(2, 2).bfloat16().mul(3).T
         self.steps = [functools.partial(round, ndigits=3), (lambda k: lambda x: x + k)(1)]
     def __len__(self): return 9
     def __getitem__(self, index): return index * SCALE + 0
 dataset = Mine()
-identity = Recipe.of(dataset, seed=0, bad_examples="raise", collate_fn=lambda b: b[:8]).identity(None)
+recipe = Recipe.of(dataset, seed=0, bad_examples="raise", collate_fn=lambda b: b[:8])
+identity = identity_of(recipe, None)
+assert not identity["details"]["unreadable"]
 """
 EDITS = [
     ("SCALE = 2", "SCALE = 3"),
@@ -257,7 +291,14 @@ EDITS = [
     ("= Mine()", "= Mine(); dataset.table[777777] = 0"),
     ("= Mine()", "= Mine(); dataset.paths[4321] = ('4321.jpg', 9)"),
     ("a.npy", "b.npy"),
-    ("[:1000]", "[1000:]"),
+    ("b.npy", "a.npy"),
+    ("[:10**6]", "[10**6:]"),
+    ("[:, 1]", "[:, 2]"),
+    ("mul(2)", "mul(5)"),
+    ("add(4)", "add(5)"),
+    ("x+", "y+"),
+    ("2], 2)", "2], 1)"),
+    ("mul(3)", "mul(7)"),
     ("ndigits=3", "ndigits=4"),
     ("k)(1)", "k)(2)"),
     ("SCALE + 0", "SCALE + 1"),
@@ -272,7 +313,7 @@ def test_identity_is_the_same_in_every_process_and_follows_any_edit(command, tmp
 
     monkeypatch.chdir(tmp_path)
     for name in "ab":
-        np.save(f"{name}.npy", np.arange(2000))
+        np.save(f"{name}.npy", np.zeros(2 * 10**6))
     others = [
         command(
             sys.executable, "-c", f"{IDENTIFIED}print(identity)", env=os.environ | {"PYTHONHASHSEED": seed}

@@ -5,13 +5,15 @@ import os
 import psutil
 import pytest
 import torch
+from providers import want_quick_files
 from support import TESTS, config, expected, file_of, indexes, provider_for, take, until
 from user_data import frozen, make_words, pad
 
 from batchspool.common.config import Config
 from batchspool.common.format.meta import read_meta
 from batchspool.common.protocol.directory import QueueDir
-from batchspool.producers import ConfigError, load_provider
+from batchspool.producers import ConfigError, ProviderError, load_provider
+from batchspool.producers.serving import preflight
 from batchspool.producers.serving.preflight import run_preflight
 
 
@@ -49,6 +51,8 @@ def test_shape_may_first_vary_deep_in_the_stream(producer, consumer):
     assert found == expected(source, range(20))
     assert [batch["row"][1][0] for batch in found] == list(range(0, 40, 2))
     assert [len(batch["x"][1][0]) for batch in found] == [4] * 12 + [2] * 4 + [4] * 4
+    assert {batch["x"][0] for batch in found} == {torch.int32}
+    assert expected(source, [12]) == found[12:13]
     take(other := consumer(batch_size=3), 8)
     with pytest.raises(ConfigError, match="the batches in train/0000000003"):
         other.get_batch()
@@ -83,6 +87,13 @@ def test_full_pass_evens_the_ranks_out_with_a_whole_marked_batch(producer, consu
     assert filler["labels"].unique().tolist() == [-100]
 
 
+def test_full_pass_marks_the_rows_of_a_whole_batch_that_belong_to_the_next_epoch(producer, consumer):
+    producer(config("Named", count=10, batch_size=4))
+    batches = list(consumer().full_pass("val"))
+    assert sorted(n for b in batches for n in b["item"][~b["is_filler"]].tolist()) == list(range(10))
+    assert batches[-1]["y"][2:].unique().tolist() == [-100]
+
+
 @pytest.mark.parametrize(
     ("source", "batches"),
     [
@@ -90,11 +101,18 @@ def test_full_pass_evens_the_ranks_out_with_a_whole_marked_batch(producer, consu
         (unsized("Images", batch_size=1), 100),  # Stored states rely on that.
         (unsized("Ragged"), 100),
         (unsized("causal_lm"), 100),
+        (unsized("Costly"), 100),
         (unsized("causal_lm", batch_size=256, block_size=4096), 8),
     ],
 )
-def test_file_size_is_chosen_where_it_was_left_open(source, batches):
+def test_file_size_is_chosen_where_it_was_left_open(monkeypatch, source, batches):
+    monkeypatch.setattr(preflight, "FILE_S", 0.1 if "Costly" in str(source) else 60)
     assert run_preflight(load_provider(source)).meta.batches_per_file == batches
+
+
+def test_provider_that_repeats_itself_is_refused_whatever_size_is_chosen():
+    with pytest.raises(ProviderError, match="would repeat its first 100 batches"):
+        run_preflight(load_provider(unsized("Repeating")))
 
 
 def test_large_batches_are_mapped_from_a_local_disk_only(producer, consumer, mount, tmp_path):
@@ -113,7 +131,7 @@ def test_large_batches_are_mapped_from_a_local_disk_only(producer, consumer, mou
 
 
 def test_workers_that_measure_other_speeds_agree_on_one_size(producer, consumer, queue):
-    started = [producer(unsized("Slow")) for _ in range(3)]
+    started = [producer(unsized("Slow"), prelude=want_quick_files) for _ in range(3)]
     assert all(one.settled() for one in started)
     assert [batch["row"][1][0] for batch in take(consumer(), 40)] == list(range(0, 80, 2))
     assert 1 < read_meta(QueueDir(queue)).batches_per_file < 100

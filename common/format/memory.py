@@ -1,4 +1,4 @@
-"""From a file's bytes to memory: large parts are mapped where that is safe, and the rest is read.
+"""Between files and memory: large parts are mapped where that is safe, and the rest is read.
 
 Mapping saves the one copy that reading makes. But touching a mapped file that another host has deleted
 kills the process, so only files on this host's own disks are mapped.
@@ -77,7 +77,8 @@ def fill(descriptor: int, array: NDArray[Any], offset: int) -> None:
 
 def _map(descriptor: int, start: int, stop: int) -> NDArray[np.uint8] | None:
     """Map copy-on-write. A shared lock lasts as long as the mapping, so the file is not reused."""
-    if len(_mapped) >= MOST_MAPPED or not _is_local(descriptor) or lock(descriptor, shared=True) is False:
+    may_map = len(_mapped) < MOST_MAPPED and _filesystem(descriptor) in LOCAL_FILESYSTEMS
+    if not may_map or lock(descriptor, shared=True) is False:
         return None
     skipped = start % mmap.ALLOCATIONGRANULARITY
     try:
@@ -90,20 +91,27 @@ def _map(descriptor: int, start: int, stop: int) -> NDArray[np.uint8] | None:
     return np.frombuffer(mapping, np.uint8, offset=skipped)
 
 
-_local: dict[int, bool] = {}
+def preallocate(descriptor: int, size: int) -> None:
+    """Give a large new file its blocks at once, which saves ext4 a third of the time to write it."""
+    if size >= LARGE_BYTES and _filesystem(descriptor) == "ext4" and not os.fstat(descriptor).st_size:
+        with suppress(OSError):  # The write will say so again.
+            os.posix_fallocate(descriptor, 0, size)
 
 
-def _is_local(descriptor: int) -> bool:
-    """Ask Linux for the type of the file's mount. Anywhere else, nothing counts as local."""
+_filesystems: dict[int, str] = {}
+
+
+def _filesystem(descriptor: int) -> str:
+    """Ask Linux for the type of an open file's mount. Anywhere else, return nothing."""
     device = os.fstat(descriptor).st_dev
-    if device not in _local:
-        _local[device] = False
+    if device not in _filesystems:
+        _filesystems[device] = ""
         with suppress(OSError, IndexError):
             mount = Path(f"/proc/self/fdinfo/{descriptor}").read_text().split("mnt_id:")[1].split()[0]
             lines = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
             line = [line for line in lines if line.startswith(f"{mount} ")][:1]
-            _local[device] = line[0].partition(" - ")[2].split()[0] in LOCAL_FILESYSTEMS
-    return _local[device]
+            _filesystems[device] = line[0].partition(" - ")[2].split()[0]
+    return _filesystems[device]
 
 
 def reuse_large_buffers() -> None:

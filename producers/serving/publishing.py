@@ -15,10 +15,12 @@ from contextlib import suppress
 from ...common.errors import ControlsError, QueueError
 from ...common.filesystem import remove, replacing
 from ...common.format.files import Contents, FileFormat
+from ...common.format.memory import preallocate
 from ...common.format.meta import Meta
 from ...common.protocol.directory import FULL, FileId, QueueDir
 from ...common.protocol.failures import leave_note, list_notes
 from ...common.protocol.members import Member, largest
+from ..base import size_of
 from ..registry import build
 from .preflight import Preflight
 from .scheduling import AWAITED, FAR, Scheduler, Survey
@@ -166,8 +168,10 @@ class Publisher:
             self._report(str(file), limit_s)
             contents = self._firsts.pop(file, None) or self._unwritten.get(file) or self._build(file)
             self._unwritten = {file: contents}
+            preallocate(target.fileno(), size_of(contents))
             self._format.write(target, file, contents, self._scheduler.controls[file.tag])
-            size = target.truncate(target.tell())
+            if (size := target.tell()) < os.fstat(target.fileno()).st_size:  # It was a spare.
+                target.truncate(size)
         if contested:  # Both may have stepped back, so do not try again in step.
             time.sleep((time.monotonic() - started) * secrets.randbelow(100) / 25)
         if not size:

@@ -304,8 +304,9 @@ class Many(Dataset):
         return index, torch.rand(16)
 
 
-def resumable(cls, **options):
-    return cls(Many(), 64, shuffle=True, num_workers=2, **options)
+def resumable(cls):
+    warnings.simplefilter("ignore")
+    return cls(Many(), 64, shuffle=True, num_workers=2)
 
 
 def run_to(cls, batches):
@@ -348,10 +349,12 @@ def run(corpus):
     yield from rows("Padded texts", Texts, 2, 2, usual=4, best=2)
     yield from rows("Float images", FloatImages, 2, 2, usual=2)
     yield from rows("Padded spectrograms", Spectrograms, 2, 2, usual=2)
-    usual = isolated(batches_per_s, data_loader, FloatImages, 2, 3)
-    yield Row(
-        "Float images from a provider, against `DataLoader`", isolated(provider_rate), usual, "batches/s"
-    )
+    pairs = [
+        (isolated(provider_rate), isolated(batches_per_s, data_loader, FloatImages, 2, 3))
+        for _ in range(ROUNDS)
+    ]
+    medians = map(statistics.median, zip(*pairs, strict=True))
+    yield Row("Float images from a provider, against `DataLoader`", *medians, "batches/s")
     yield from rows("JPEG", Jpegs, 2, 4, best=0.95)
     ours, theirs = (isolated(sweep, loader) for loader in (spool_loader, data_loader))
     yield Row("JPEG for four trainers, against four `DataLoader`s", ours, theirs, "batches/s", 3)

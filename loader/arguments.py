@@ -6,7 +6,7 @@ between, and count on that. Ours stay, and have to be started again when that ha
 
 from typing import Any
 
-from ..producers.datasets.objects import ObjectHasher
+from ..producers.datasets.objects import ObjectHasher, state_of
 from ..producers.datasets.recipe import Recipe, layers_of
 
 
@@ -39,7 +39,9 @@ class Arguments:
 
     def _look(self) -> str:
         recipe = self.recipe
-        in_workers = [recipe.dataset, recipe.collate_fn, recipe.worker_init_fn]
-        skipped, samplers = in_workers * self._persistent, list(layers_of(recipe.sampler))
-        hasher = ObjectHasher(thorough=False, skip=skipped, samplers=samplers)
-        return hasher.hash([recipe.settings(), in_workers, recipe.sampler])
+        in_workers = [] if self._persistent else [recipe.dataset, recipe.collate_fn, recipe.worker_init_fn]
+        hashes = [ObjectHasher(thorough=False).hash(part) for part in (recipe.settings(), *in_workers)]
+        # Unlike the others', a sampler's generators are not seeded for it, so their states count.
+        hasher = ObjectHasher(thorough=False, skip=[recipe.dataset], samplers=[*layers_of(recipe.sampler)])
+        hashes.append(hasher.hash(recipe.sampler))
+        return hasher.hash([hashes, *map(state_of, hasher.generators)])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import NonNegativeInt
+from torch.utils.data import BatchSampler
 
 from ..common.config import Settings, validate
 from ..common.errors import ConfigError, StreamMismatchError
@@ -134,6 +135,14 @@ class Sampler:
             raise AttributeError(f"the sampler has no {name!r}")
         return getattr(given, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        elif (given := self._arguments.given["sampler"]) is None:
+            raise ConfigError(f"this loader was given no sampler, so its {name!r} cannot be set")
+        else:
+            setattr(given, name, value)
+
     def __len__(self) -> int:
         """Return the examples in an epoch, over all ranks."""
         recipe = self._arguments.current()
@@ -148,5 +157,19 @@ class Sampler:
     def set_epoch(self, epoch: int) -> None:
         self._position.set_epoch(epoch)
         for sampler in self._arguments.samplers:
-            if hasattr(sampler, "set_epoch"):
+            if hasattr(sampler, "set_epoch") and not follows_epoch(sampler):  # The workers tell those.
                 sampler.set_epoch(epoch)
+
+
+class Batches(BatchSampler):
+    """A loader's `batch_sampler` if it was given none. Its size can be set, as on `DataLoader`."""
+
+    def __init__(self, sampler: Sampler, given: dict[str, Any]) -> None:
+        vars(self).update(
+            sampler=sampler, batch_size=given["batch_size"], drop_last=given["drop_last"], _given=given
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("batch_size", "drop_last"):
+            raise ConfigError(f"{name} cannot be changed on a SpoolLoader's batch_sampler")
+        self._given[name] = vars(self)[name] = value  # type: ignore[attr-defined]

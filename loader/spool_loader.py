@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self
 
 import torch
-from torch.utils.data import BatchSampler
 
 from ..common.errors import ConfigError, StreamMismatchError
 from ..common.format.migrations import LOADER_VERSION
@@ -15,7 +14,7 @@ from ..consumer.dataset import place_of
 from ..consumer.state import check_index
 from .arguments import Arguments
 from .connection import Connection, Plan
-from .position import NOT_STRICT, Position, Sampler
+from .position import NOT_STRICT, Batches, Position, Sampler
 from .skipping import skipping_view
 
 log = logging.getLogger("batchspool")
@@ -141,7 +140,7 @@ class SpoolLoader:
             known = given | self._options | {"sampler": self._sampler, "batch_size": recipe.batch_size}
             known["collate_fn"] = given["collate_fn"] or recipe.collate_fn
             if given["batch_sampler"] is None and recipe.batch_size:
-                known["batch_sampler"] = BatchSampler(known["sampler"], recipe.batch_size, recipe.drop_last)
+                known["batch_sampler"] = Batches(self._sampler, given)
         if name not in known:
             raise AttributeError(f"a SpoolLoader has no {name!r}")
         return known[name]
@@ -264,6 +263,8 @@ class SpoolLoader:
         try:
             if connection is None or connection.pid != os.getpid():
                 connection = self._connection = Connection(Plan.of(self._arguments.recipe, **self._options))
+                if self._options["queue"]:
+                    self._arguments.refresh()  # Hashing the objects has filled their caches.
             if not connection.is_checked:
                 self._check_first_batch(connection)
             batch, note = connection.take(position.epoch, position.done, rank, world_size)

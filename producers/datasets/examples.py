@@ -71,7 +71,7 @@ class Fetcher:
                 ) from None
 
     def _find_generators(self) -> list[Any]:
-        hasher = ObjectHasher(thorough=False)
+        hasher = ObjectHasher(thorough=False, finds_all=True)
         hasher.hash([self._dataset, self._recipe.collate_fn])
         return hasher.generators
 

@@ -31,15 +31,19 @@ import xxhash
 from ...common.format.schema import SIGNED, numpy_dtype
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-SAMPLED_ITEMS, SAMPLED_VALUES, SAMPLED_BYTES = 16, 4096, 1 << 22
+SAMPLED_ITEMS, SAMPLED_WORKERS, SAMPLED_VALUES, SAMPLED_BYTES = 16, 256, 4096, 1 << 22
 MOST_OBJECTS, MOST_DEPTH = 50_000, 100
 _SCALARS = {str, bytes, int, float, bool, type(None)}
 _LIBRARIES = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _NEVER_USERS = sys.stdlib_module_names | {"batchspool"}
 _WITHOUT_DATA = re.compile(
-    r"(.*[lL]ock|_local|_abc_data|.*_descriptor|ReferenceType|ContextVar|SimpleQueue)"
+    r"batchspool\.loader\..*|_thread\..*|_abc\..*|.*_descriptor|weakref\.ReferenceType"
+    r"|.*\.(SemLock|ContextVar|SimpleQueue|BlockValuesRefs)"
 )
-"""The names of types that cannot be read, and need not be."""
+"""The names of types that need not be read, and mostly cannot be."""
+_CACHES = ("_cache", "_item_cache")
+"""Attributes that pandas fills when a table is only read."""
+GLOBAL_GENERATORS = (torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
 _WRAPPED = {
     MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -59,16 +63,25 @@ class ObjectHasher:
     Args:
         thorough: Read every value, at the speed of copying it. Otherwise large containers are sampled,
             which takes milliseconds, and shows whether an object has been changed in the usual ways.
+        finds_all: Without reading every value, look at every dataset and transform, for their generators.
         skip: Objects not to look into.
         samplers: Objects whose `epoch` is left out, since workers set it themselves.
     """
 
-    def __init__(self, *, thorough: bool, skip: Sequence[Any] = (), samplers: Sequence[Any] = ()) -> None:
+    def __init__(
+        self,
+        *,
+        thorough: bool,
+        finds_all: bool = False,
+        skip: Sequence[Any] = (),
+        samplers: Sequence[Any] = (),
+    ) -> None:
         self.generators: list[Any] = []
         """Those met so far, in a fixed order."""
         self.unreadable: set[str] = set()
         """The types of those objects that may hold data which the hash does not cover."""
-        self._thorough, self._samplers = thorough, {*map(id, samplers)}
+        self._thorough, self._finds_all = thorough, thorough or finds_all
+        self._samplers = {*map(id, samplers)}
         self._seen = {id(value): (value, "") for value in skip}  # It keeps each alive, and so its id apart.
 
     def hash(self, value: Any, depth: int = 0) -> str:
@@ -76,12 +89,16 @@ class ObjectHasher:
             return f"{value!a} "
         if id(value) in self._seen:
             return self._seen[id(value)][1]
-        if depth > MOST_DEPTH or (not self._thorough and len(self._seen) > MOST_OBJECTS):
+        if depth > MOST_DEPTH or (not self._finds_all and len(self._seen) > MOST_OBJECTS):
             return ""
         self._seen[id(value)] = (value, "")
         hasher = xxhash.xxh3_128(type(value).__name__.encode())
-        for part in self._parts(value, hasher):
-            hasher.update(self.hash(part, depth + 1).encode())
+        try:
+            for part in self._parts(value, hasher):
+                hasher.update(self.hash(part, depth + 1).encode())
+        except Exception:  # As from a nested tensor, which has no shape.
+            self.unreadable.add(_name_of(type(value)))
+            hasher.update(b"" if self._thorough else str(id(value)).encode())
         self._seen[id(value)] = (value, hasher.hexdigest())
         return hasher.hexdigest()
 
@@ -99,7 +116,9 @@ class ObjectHasher:
         elif cls in (set, frozenset):
             yield sorted(map(self.hash, value)) if self._thorough or len(value) < 1000 else len(value)
         elif issubclass(cls, GENERATORS):
-            self.generators.append(value)
+            self.generators += [] if value in GLOBAL_GENERATORS else [value]
+        elif _WITHOUT_DATA.fullmatch(_name_of(cls)):
+            pass
         elif issubclass(cls, np.ndarray | torch.Tensor):
             yield from self._array(value, hasher)
         elif cls is FunctionType:
@@ -114,6 +133,8 @@ class ObjectHasher:
                 yield {k: v for k, v in vars(base).items() if k[:2] != "__" or type(v) is FunctionType}
         elif issubclass(cls, ModuleType | logging.Logger):
             yield value.name if isinstance(value, logging.Logger) else value.__name__
+        elif cls.__name__.endswith("BlockManager"):  # The rest of it is filled in when pandas reads it.
+            yield value.axes, [(block.mgr_locs.as_array, block.values) for block in value.blocks]
         elif cls is MappingProxyType:
             yield dict(value)
         elif issubclass(cls, np.generic | os.PathLike):
@@ -126,12 +147,16 @@ class ObjectHasher:
             yield from (cls, self._pickled(value) if self._thorough else self._held(value))
 
     def _items(self, value: Any) -> list[Any]:
-        if type(value) is dict:  # Small ones are attributes, and large ones cannot be entered midway.
-            most = None if self._thorough else 256
+        is_dict = type(value) is dict
+        first = next(iter(value.values() if is_dict else value), None)
+        is_whole = self._thorough or (self._finds_all and _is_worker(first))
+        if is_dict:  # Small ones are attributes, and large ones cannot be entered midway.
+            most = None if is_whole else SAMPLED_WORKERS
             return [*islice(value, most), *islice(value.values(), most)]
-        if self._thorough or len(value) <= SAMPLED_ITEMS or _is_worker(value[0]) or type(value) is deque:
+        count = SAMPLED_WORKERS if _is_worker(first) else SAMPLED_ITEMS
+        count = SAMPLED_VALUES if type(first) in _SCALARS else count
+        if is_whole or len(value) <= count or type(value) is deque:
             return [*value]
-        count = SAMPLED_VALUES if type(value[0]) in _SCALARS else SAMPLED_ITEMS
         return [*value[:: -(-len(value) // count)], value[-1]]
 
     def _pickled(self, value: Any) -> Any:
@@ -146,8 +171,8 @@ class ObjectHasher:
             return reduced[1], items, self._attributes(value, state)
         except Exception:
             is_python = any(_is_users(base) for base in type(value).__mro__) or hasattr(value, "__dict__")
-            if not is_python and not _WITHOUT_DATA.fullmatch(type(value).__name__):
-                self.unreadable.add(f"{type(value).__module__}.{type(value).__name__}")
+            if not is_python:
+                self.unreadable.add(_name_of(type(value)))
             return self._attributes(value)
 
     def _held(self, value: Any) -> Any:
@@ -163,8 +188,10 @@ class ObjectHasher:
             state = object.__getstate__(value) if state is None else state
         if not isinstance(state, dict):
             return state
-        if id(value) in self._samplers:
-            state = {key: item for key, item in state.items() if key != "epoch"}
+        ignored = ("epoch",) * (id(value) in self._samplers) + _CACHES * (
+            "pandas" in type(value).__module__
+        )
+        state = {key: item for key, item in state.items() if key not in ignored} if ignored else state
         # A relative path means other files in another working directory.
         return [state, *map(_real_path, state.values())] if self._thorough else state
 
@@ -207,6 +234,10 @@ class ObjectHasher:
             _hash_values(array, hasher)
 
 
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__name__}"
+
+
 def _sample(array: Any, count: int) -> Any:
     """Return values from all over an array. Even steps could miss a whole column."""
     return array.flat[(np.arange(count) * 0.6180339887498949 % 1 * array.size).astype(np.int64)]
@@ -233,9 +264,9 @@ def _buffer_of(value: Any) -> Any:
 
 def _real_path(value: Any) -> str | None:
     """Return where a relative path leads, or the first of a list of them, if that exists."""
-    while isinstance(value, list | tuple) and value:
+    while type(value) in (list, tuple) and value:
         value = value[0]
-    is_relative = isinstance(value, str | os.PathLike) and not os.path.isabs(value)
+    is_relative = issubclass(type(value), str | os.PathLike) and not os.path.isabs(value)
     return os.path.realpath(value) if is_relative and os.path.exists(value) else None
 
 
@@ -302,6 +333,13 @@ def _names(code: CodeType) -> tuple[list[str], list[str]]:
     for inner in (_names(const) for const in code.co_consts if isinstance(const, CodeType)):
         loaded, names = loaded + inner[0], names + inner[1]
     return loaded, names
+
+
+def state_of(generator: Any) -> Any:
+    """Return the state of one of `GENERATORS`."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
 def reseed(generator: Any, value: int) -> None:

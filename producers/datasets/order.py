@@ -17,7 +17,7 @@ from ...common.config import Settings
 from ...common.errors import ProviderError
 from ..randomness import seed_all
 from ..steps.order import order_key, permuted_items
-from .objects import ObjectHasher
+from .objects import GLOBAL_GENERATORS, ObjectHasher
 from .recipe import Recipe, follows_epoch, layers_of
 
 MOST_EXAMPLES = 2**29
@@ -190,7 +190,7 @@ class _SamplerDraws:
         dataset, sampler = self._recipe.dataset, self._recipe.sampler
         if isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor):
             return sampler
-        memo: dict[int, Any] = {id(dataset): dataset}
+        memo: dict[int, Any] = {id(kept): kept for kept in (dataset, *GLOBAL_GENERATORS)}
         for value in (v for layer in layers_of(sampler) for v in getattr(layer, "__dict__", {}).values()):
             if isinstance(value, torch.utils.data.Dataset):
                 memo[id(value)] = value

@@ -4,6 +4,7 @@ import dataclasses
 import multiprocessing
 import os
 import random
+import types
 from collections import OrderedDict, namedtuple
 from typing import NamedTuple
 
@@ -242,6 +243,18 @@ class ByEpoch(Sampler):
         return iter(range(self.epoch, 10 + 2 * self.epoch))
 
 
+class Cumulative(ByEpoch):
+    def __init__(self):
+        self.order = list(range(12))
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        random.Random(epoch).shuffle(self.order)
+
+    def __iter__(self):
+        return iter(self.order)
+
+
 def seeded():
     return torch.Generator().manual_seed(3)
 
@@ -249,6 +262,7 @@ def seeded():
 SAMPLERS = {
     "buckets": lambda: {"batch_sampler": Buckets()},
     "set_epoch": lambda: {"batch_size": 4, "sampler": ByEpoch()},
+    "cumulative": lambda: {"batch_size": 4, "sampler": Cumulative()},
     "generator": lambda: {"batch_size": 4, "sampler": RandomSampler(range(23), generator=seeded())},
     "weights": lambda: {
         "batch_size": 4,
@@ -268,6 +282,7 @@ def test_sampler_gives_the_epochs_that_it_gives_a_dataloader_even_after_a_resume
     next(iter(ours))
     resumed = loader(Numbers(), **SAMPLERS[name]())
     resumed.load_state_dict(ours.state_dict())
+    resumed.set_epoch(3)
     assert [indexes_of(resumed), indexes_of(resumed)] == [wanted[3][1:], wanted[4]]
     resumed.set_epoch(1)
     assert indexes_of(resumed) == wanted[1]
@@ -327,6 +342,7 @@ class Changing:
         self.rng, self.items, self.epoch = np.random.default_rng(0), list(range(6)), 0
         self.table, self.shared = torch.zeros(300_000, 8), multiprocessing.Value("i", 0)
         self.frame = frame(0)
+        self.parts, self.last = [Numbers() for _ in range(20_000)], types.SimpleNamespace(value=0)
 
     def __len__(self):
         return len(self.items)
@@ -335,7 +351,13 @@ class Changing:
         self.epoch, self.items = epoch, self.rng.permutation(6 + epoch).tolist()
 
     def __getitem__(self, index):
-        return self.items[index], self.epoch, self.table[5, 3], self.shared.value, int(self.frame.a[0])
+        return (
+            self.items[index],
+            self.epoch,
+            self.table[5, 3],
+            self.shared.value + self.last.value,
+            int(self.frame.a[0]),
+        )
 
 
 CHANGES = {
@@ -345,6 +367,7 @@ CHANGES = {
     "a frame": lambda ours, dataset: setattr(dataset, "frame", frame(7)),
     "a frame's column": lambda ours, dataset: dataset.frame.__setitem__("a", [7, 1]),
     "the collator": lambda ours, dataset: setattr(ours, "collate_fn", len),
+    "many parts": lambda ours, dataset: setattr(dataset.last, "value", 1),
     "the batch sampler": lambda ours, dataset: setattr(ours.batch_sampler, "batch_size", 4),
 }
 
@@ -389,6 +412,36 @@ def test_sampler_with_its_own_way_of_counting_epochs_is_left_to_the_program(load
         target.set_epoch(epoch)
         found += indexes_of(ours)
     assert found == [[10, 11], [11, 12], [4, 5]]
+
+
+def test_sampler_can_be_changed_through_the_loader_or_its_generator(loader):
+    found = []
+    for make in (loader, DataLoader):
+        ours = make(Numbers(), 2, sampler=RandomSampler(range(5), generator=(generator := seeded())))
+        generator.manual_seed(1)
+        ours.sampler.data_source, ours.batch_sampler.batch_size = range(7), 3
+        found.append(indexes_of(ours))
+    assert found[0] == found[1]
+    ours = loader(Numbers(), 23, sampler=RandomSampler(range(23), generator=torch.default_generator))
+    assert indexes_of(ours) != indexes_of(ours)
+
+
+def test_reading_a_dataset_or_holding_its_loader_is_no_change(loader, queue, caplog):
+    class Owner(Numbers):
+        def collate(self, examples):
+            return len(examples)
+
+    owner = Owner()
+    owner.frame = frame(0).astype("category")
+    owner.odd = [torch.nested.nested_tensor([[1], [2, 3]], layout=torch.jagged), torch.nn.LazyLinear(2)]
+    owner.plain, owner.loader = (
+        frame(0),
+        loader(owner, 5, collate_fn=owner.collate, queue=queue, dataset_id="a"),
+    )
+    other = loader([frame(0).astype("category")], collate_fn=len, queue=queue.with_name("other"))
+    for _ in range(3):
+        assert (list(owner.loader), list(other), owner.plain["a"].mean()) == ([5, 5, 5, 5, 3], [1], 0.5)
+    assert "has changed" not in caplog.text
 
 
 def test_modes_of_the_trainer_do_not_reach_the_workers(loader):
@@ -443,7 +496,7 @@ def test_wrapped_datasets_keep_their_generators_apart(loader):
             return self.rng.random()
 
     one, other = (
-        loader(Subset(ConcatDataset([Own() for _ in range(40)]), range(80)), 1, num_workers=n)
+        loader(Subset(ConcatDataset([Own() for _ in range(400)]), range(0, 800, 10)), 1, num_workers=n)
         for n in (1, 3)
     )
     assert read(one, 2) == read(other, 2)

@@ -126,6 +126,15 @@ def test_workers_and_queue_go_when_the_loader_is_closed_or_dropped(started, tmp_
         gc.enable()
 
 
+@pytest.mark.parametrize("size", ["10m", "40m"])
+def test_small_disk_delivers_even_if_all_batches_are_kept(loader, mount, monkeypatch, size):
+    disk = mount("disk", "mount", "-t", "tmpfs", "-o", f"size={size}", "none")
+    monkeypatch.setattr("tempfile.tempdir", str(disk))
+    dataset = [torch.full((250_000,), float(n)) for n in range(60)]
+    kept = list(loader(dataset, 2, num_workers=2, batches_per_file=1))
+    assert torch.cat(kept)[:, 7].tolist() == list(range(60))
+
+
 TRAINER = """
 import collections, os, signal, sys, time
 from batchspool import SpoolLoader, spool

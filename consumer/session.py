@@ -41,8 +41,8 @@ class QueueSession:
         self._named = stream
         self._saved: SavedState | None = None
         self._serials = itertools.count()
-        self.watch: Callable[[], None] = lambda: None
-        """Called during waits, by whoever runs this queue's producers. It raises if they have given up."""
+        self.watch: Callable[[], bool] = lambda: False
+        """Says during a wait whether this process runs producers, and raises if those have given up."""
         try:
             queue.prepare()
         except OSError as error:

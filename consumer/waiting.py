@@ -19,7 +19,7 @@ REPEAT_S = 60.0
 class WaitMonitor:
     """One wait, for `file` or, without one, for the stream's description.
 
-    `remind` tells the producers of it, and `watch` may end it by raising.
+    `remind` tells the producers of it, and `watch` is `QueueSession.watch`.
     """
 
     def __init__(
@@ -30,13 +30,13 @@ class WaitMonitor:
         file: FileId | None,
         timeout_s: float | None,
         remind: Callable[[FileId | None], None],
-        watch: Callable[[], None],
+        watch: Callable[[], bool],
     ) -> None:
         self._queue, self._roster, self._meta, self._watch = queue, roster, meta, watch
         self._file, self._timeout_s, self._remind = file, timeout_s, remind
         self._started = self._producer_seen = self._said_at = self._check_at = time.monotonic()
         self._remind_at, self._explain_at = self._started + 0.15, self._started + QUIET_S
-        self._said = ""
+        self._said, self._has_own_producers = "", False
         self._old_notes: Container[str] | None = None
 
     def check(self) -> bool:
@@ -47,7 +47,7 @@ class WaitMonitor:
         now = time.monotonic()
         if now < self._check_at:
             return False
-        self._watch()
+        self._has_own_producers = self._watch()
         waited_s = now - self._started
         self._check_at = now + min(max(waited_s, 0.1), 1)
         producers = [peer for peer in self._roster.look().values() if peer.alive and not peer.is_trainer]
@@ -99,6 +99,8 @@ class WaitMonitor:
             return f"the provider crashed. Mend it and start the producer again.\n{crash}"
         if not producers and (text := read_note(self._queue, tag=DISK)):
             return f"the last producer stopped: {text}"
+        if not producers and self._has_own_producers:
+            return "this trainer's own workers are starting."
         if not producers:
             return "no producer is running on this queue. Start one with `batchspool produce CONFIG`."
         if all(peer.state == State.LAUNCHING for peer in producers):

@@ -95,8 +95,8 @@ class Crew:
         self._pid: int | None = None
         self._start()
 
-    def check(self) -> None:
-        """Raise the error with which the supervisor gave up. If it was killed, start another."""
+    def check(self) -> bool:
+        """Say whether the supervisor runs, or raise why it gave up. Replace a killed one."""
         if self._error is None and self._pid is not None:
             has_ended = self._has_ended()
             with suppress(EOFError, OSError):
@@ -112,6 +112,7 @@ class Crew:
                     self._start()
         if self._error is not None:
             raise self._error
+        return self._pid is not None
 
     def stop(self) -> None:
         """End the supervisor and its workers, and wait for that."""

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 from support import config, expected, needs_cuda, plain, provider_for, take
+from user_data import frozen
 
 from batchspool.consumer.device import Device
 from batchspool.producers import ConfigError
@@ -23,7 +24,7 @@ def posing_as(kind, data):
     return data
 
 
-def test_only_the_trainers_thread_pins_memory(producer, consumer, monkeypatch):
+def test_only_the_trainers_thread_pins_memory(producer, consumer, monkeypatch, tmp_path):
     threads, empty = set(), torch.empty
 
     def watched(*shape, pin_memory=False, **options):
@@ -34,6 +35,9 @@ def test_only_the_trainers_thread_pins_memory(producer, consumer, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
     producer(source := config("Assorted"))
     assert take(posing_as("cuda", consumer()), 20) == expected(source, range(20))
+    producer(config("Ragged"), other := tmp_path / "whole")
+    batch = posing_as("cuda", consumer(other)).get_batch()
+    assert frozen(batch) == frozen(provider_for("Ragged").batch("train", 0))
     assert threads == {threading.current_thread()}
 
 

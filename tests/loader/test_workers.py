@@ -397,12 +397,14 @@ def test_spool_refuses_bad_settings_before_it_starts_anything(started, settings,
     assert not started()
 
 
-def test_spool_gives_a_consumer_with_its_own_producers(started):
+def test_spool_gives_a_consumer_with_its_own_producers(started, monkeypatch, caplog):
+    monkeypatch.setattr("batchspool.consumer.waiting.QUIET_S", 0)
     source = config("causal_lm", block_size=32)
     with spool(config("causal_lm"), workers=2, block_size=32, expect={"block_size": 32}) as data:
         assert take(data, 30) == expected(source, range(30))
         until(lambda: len(started()) == 3)
     assert (started(), os.path.exists(data.queue)) == ([], False)
+    assert "own workers are starting" in caplog.text
 
 
 def test_spool_raises_its_producers_error():

@@ -51,7 +51,7 @@ test: env-test
 
 test-lowest: env-lowest
 	.venv-lowest/bin/pytest -n 2 tests/formats tests/consumer/test_queue.py tests/faults/test_damage.py \
-	    tests/loader/test_batches.py $(ARGS)
+	    tests/loader/test_batches.py tests/loader/test_randomness.py tests/loader/test_changes.py $(ARGS)
 
 # mypy needs the package under its own name, and the repository root may have any.
 lint: env-test

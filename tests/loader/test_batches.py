@@ -1,10 +1,6 @@
 """A `SpoolLoader` gives what a `DataLoader` would."""
 
 import dataclasses
-import multiprocessing
-import os
-import random
-import types
 from collections import OrderedDict, namedtuple
 from typing import NamedTuple
 
@@ -17,19 +13,11 @@ from support import needs_cuda
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils.data import (
     BatchSampler,
-    ConcatDataset,
     DataLoader,
     IterableDataset,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    Subset,
-    SubsetRandomSampler,
     TensorDataset,
-    WeightedRandomSampler,
-    get_worker_info,
 )
-from user_data import Numbers, Words, frozen, indexes_of, joined, pad, read
+from user_data import Words, frozen, pad, read
 
 from batchspool import SpoolLoader
 from batchspool.common.format.meta import read_meta
@@ -37,6 +25,8 @@ from batchspool.common.protocol.directory import QueueDir
 from batchspool.producers import ConfigError, ProviderError
 
 TABLE = TensorDataset(torch.arange(46.0).view(23, 2), torch.arange(23))
+
+
 Pair = namedtuple("Pair", "left right")
 
 
@@ -174,276 +164,6 @@ def test_bad_arguments_are_refused_at_once():
             SpoolLoader(dataset, **arguments)
 
 
-def test_shuffle_is_one_pass_in_another_order_for_each_epoch_and_seed(loader):
-    ours = loader(Numbers(100), 8, shuffle=True)
-    epochs = [joined(indexes_of(own)) for own in (ours, ours, loader(Numbers(100), 8, True, seed=1))]
-    assert all(sorted(epoch) == list(range(100)) for epoch in epochs)
-    assert list(ours.sampler) == joined(ours.batch_sampler) == joined(indexes_of(ours))
-    assert len({*map(tuple, epochs), tuple(range(100))}) == 4
-
-
-class Augmented(Numbers):
-    """With generators of its own: unseeded, made late, and made for each worker."""
-
-    def __init__(self):
-        super().__init__()
-        self.rng, self.late = np.random.default_rng(), None
-        self.steps = [random.Random().random, np.random.RandomState().randn]
-
-    def __getitem__(self, index):
-        self.late = self.late or torch.Generator().manual_seed(os.getpid())
-        own = [self.rng.random(), torch.rand((), generator=self.late).item(), self.given.random()]
-        return super().__getitem__(index) | {"own": torch.tensor(own + [step() for step in self.steps])}
-
-
-def give_generator(number):
-    assert get_worker_info().id == number < get_worker_info().num_workers
-    get_worker_info().dataset.given = np.random.default_rng(number)
-
-
-def test_draws_depend_only_on_the_seed_and_the_batch(loader):
-    def collate(examples):
-        rows = [torch.cat([example["draws"], example["own"]]) for example in examples]
-        return torch.stack(rows), torch.rand(2)
-
-    def run(**options):
-        ours = loader(Augmented(), 4, collate_fn=collate, worker_init_fn=give_generator, **options)
-        return [part.tolist() for _ in range(2) for batch in ours for part in batch]
-
-    def states():
-        return random.getstate(), frozen(np.random.get_state()), frozen(torch.get_rng_state())  # noqa: NPY002
-
-    before, first = states(), run()
-    assert first == run(num_workers=3, batches_per_file=1) == run(num_workers=2, batches_per_file=5)
-    assert states() == before
-    draws = [torch.tensor(part).flatten() for part in first + run(seed=1)]
-    assert len(torch.cat(draws).unique()) > 0.999 * len(torch.cat(draws))
-
-
-class Buckets(Sampler):
-    """Its epochs differ in length, it has no `len`, and it keeps a counter and a list that it shuffles."""
-
-    def __init__(self):
-        self.calls, self.order = 0, list(range(23))
-
-    def __iter__(self):
-        self.calls += 1
-        random.Random(self.calls).shuffle(self.order)
-        size = 3 + self.calls % 4
-        yield from (self.order[start : start + size] for start in range(0, 23, size))
-
-
-class ByEpoch(Sampler):
-    epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        return iter(range(self.epoch, 10 + 2 * self.epoch))
-
-
-class Cumulative(ByEpoch):
-    def __init__(self):
-        self.order = list(range(12))
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-        random.Random(epoch).shuffle(self.order)
-
-    def __iter__(self):
-        return iter(self.order)
-
-
-def seeded():
-    return torch.Generator().manual_seed(3)
-
-
-SAMPLERS = {
-    "buckets": lambda: {"batch_sampler": Buckets()},
-    "set_epoch": lambda: {"batch_size": 4, "sampler": ByEpoch()},
-    "cumulative": lambda: {"batch_size": 4, "sampler": Cumulative()},
-    "generator": lambda: {"batch_size": 4, "sampler": RandomSampler(range(23), generator=seeded())},
-    "weights": lambda: {
-        "batch_size": 4,
-        "sampler": WeightedRandomSampler([1, 0, 5], 9, generator=seeded()),
-    },
-}
-
-
-@pytest.mark.parametrize("name", SAMPLERS)
-def test_sampler_gives_the_epochs_that_it_gives_a_dataloader_even_after_a_resume(loader, name):
-    theirs, wanted = DataLoader(Numbers(), **SAMPLERS[name]()), []
-    for epoch in range(5):
-        getattr(theirs.sampler, "set_epoch", id)(epoch)
-        wanted.append(indexes_of(theirs))
-    ours = loader(Numbers(), num_workers=3, batches_per_file=2, **SAMPLERS[name]())
-    assert [indexes_of(ours) for _ in range(3)] == wanted[:3]
-    next(iter(ours))
-    resumed = loader(Numbers(), **SAMPLERS[name]())
-    resumed.load_state_dict(ours.state_dict())
-    resumed.set_epoch(3)
-    assert [indexes_of(resumed), indexes_of(resumed)] == [wanted[3][1:], wanted[4]]
-    resumed.set_epoch(1)
-    assert indexes_of(resumed) == wanted[1]
-
-
-def test_sampler_that_draws_from_the_global_generator_is_seeded_for_each_epoch(loader):
-    one, other = (
-        loader(Numbers(), 3, sampler=SubsetRandomSampler(range(5, 20)), num_workers=n, batches_per_file=n)
-        for n in (1, 3)
-    )
-    epochs = [indexes_of(one), indexes_of(one)]
-    assert epochs == [indexes_of(other), indexes_of(other)] != epochs[::-1]
-    assert sorted(joined(epochs[1])) == list(range(5, 20))
-
-
-class Unseeded:
-    def __iter__(self):
-        return iter(np.random.default_rng().permutation(23).tolist())
-
-    def __len__(self):
-        return 23
-
-    def __getitem__(self, index):
-        return np.random.default_rng().random()
-
-
-class Forever:
-    def __iter__(self):
-        while True:
-            yield 0
-
-
-@pytest.mark.parametrize(
-    ("dataset", "sampler", "message"),
-    [
-        (Numbers(), Unseeded(), "another order each time"),
-        (Numbers(), Forever(), "seems to be endless"),
-        (Numbers(), (n for n in range(3)), "cannot be copied"),
-        (Unseeded(), None, "two different first batches"),
-    ],
-)
-def test_what_cannot_be_repeated_is_refused(loader, dataset, sampler, message):
-    with pytest.raises(ProviderError, match=message):
-        next(iter(loader(dataset, sampler=sampler)))
-
-
-def test_dataset_may_declare_itself_inexact(loader):
-    assert len({*map(float, loader(Unseeded(), reproducible=False))}) == 23
-
-
-def frame(first):
-    return pytest.importorskip("pandas").DataFrame({"a": [first, 1]})
-
-
-class Changing:
-    def __init__(self):
-        self.rng, self.items, self.epoch = np.random.default_rng(0), list(range(6)), 0
-        self.table, self.shared = torch.zeros(300_000, 8), multiprocessing.Value("i", 0)
-        self.frame = frame(0)
-        self.parts, self.last = [Numbers() for _ in range(20_000)], types.SimpleNamespace(value=0)
-
-    def __len__(self):
-        return len(self.items)
-
-    def set_epoch(self, epoch):
-        self.epoch, self.items = epoch, self.rng.permutation(6 + epoch).tolist()
-
-    def __getitem__(self, index):
-        return (
-            self.items[index],
-            self.epoch,
-            self.table[5, 3],
-            self.shared.value + self.last.value,
-            int(self.frame.a[0]),
-        )
-
-
-CHANGES = {
-    "set_epoch": lambda ours, dataset: dataset.set_epoch(10),
-    "a column": lambda ours, dataset: dataset.table[:, 3].fill_(1),
-    "a shared value": lambda ours, dataset: setattr(dataset.shared, "value", 1),
-    "a frame": lambda ours, dataset: setattr(dataset, "frame", frame(7)),
-    "a frame's column": lambda ours, dataset: dataset.frame.__setitem__("a", [7, 1]),
-    "the collator": lambda ours, dataset: setattr(ours, "collate_fn", len),
-    "many parts": lambda ours, dataset: setattr(dataset.last, "value", 1),
-    "the batch sampler": lambda ours, dataset: setattr(ours.batch_sampler, "batch_size", 4),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_change_between_epochs_reaches_the_workers_as_it_would_dataloaders(loader, name):
-    found = []
-    for make in (loader, DataLoader):
-        dataset = Changing()
-        wrapped = Subset(dataset, range(6)) if name == "a column" else dataset
-        ours = make(wrapped, batch_sampler=BatchSampler(SequentialSampler(wrapped), 2, False))
-        before = read(ours)
-        CHANGES[name](ours, dataset)
-        found.append([before, len(ours), read(ours)])
-        assert found[-1][2] != before
-    assert found[0] == found[1]
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_workers_stay_unless_a_change_is_to_reach_them(loader, persistent):
-    dataset = Changing()
-    options = {"collate_fn": lambda examples: os.getppid(), "reproducible": False}
-    ours, parents = loader(dataset, 6, persistent_workers=persistent, **options), []
-    for epoch in range(3):
-        dataset.epoch = epoch // 2
-        parents += ours
-    assert (parents[0] == parents[1], parents[1] == parents[2]) == (True, persistent)
-    with pytest.raises(ConfigError, match="cannot be changed"):
-        ours.batch_size = 3
-
-
-def test_sampler_with_its_own_way_of_counting_epochs_is_left_to_the_program(loader):
-    class Own:
-        def set_epoch(self, epoch):
-            self.first = epoch
-
-        def __iter__(self):
-            return iter(range(self.first, self.first + 2))
-
-    ours, found = loader(Numbers(), 2, sampler=(sampler := Own())), []
-    for target, epoch in [(sampler, 10), (sampler, 11), (ours, 4)]:
-        target.set_epoch(epoch)
-        found += indexes_of(ours)
-    assert found == [[10, 11], [11, 12], [4, 5]]
-
-
-def test_sampler_can_be_changed_through_the_loader_or_its_generator(loader):
-    found = []
-    for make in (loader, DataLoader):
-        ours = make(Numbers(), 2, sampler=RandomSampler(range(5), generator=(generator := seeded())))
-        generator.manual_seed(1)
-        ours.sampler.data_source, ours.batch_sampler.batch_size = range(7), 3
-        found.append(indexes_of(ours))
-    assert found[0] == found[1]
-    ours = loader(Numbers(), 23, sampler=RandomSampler(range(23), generator=torch.default_generator))
-    assert indexes_of(ours) != indexes_of(ours)
-
-
-def test_reading_a_dataset_or_holding_its_loader_is_no_change(loader, queue, caplog):
-    class Owner(Numbers):
-        def collate(self, examples):
-            return len(examples)
-
-    owner = Owner()
-    owner.frame = frame(0).astype("category")
-    owner.odd = [torch.nested.nested_tensor([[1], [2, 3]], layout=torch.jagged), torch.nn.LazyLinear(2)]
-    owner.plain, owner.loader = (
-        frame(0),
-        loader(owner, 5, collate_fn=owner.collate, queue=queue, dataset_id="a"),
-    )
-    other = loader([frame(0).astype("category")], collate_fn=len, queue=queue.with_name("other"))
-    for _ in range(3):
-        assert (list(owner.loader), list(other), owner.plain["a"].mean()) == ([5, 5, 5, 5, 3], [1], 0.5)
-    assert "has changed" not in caplog.text
-
-
 def test_modes_of_the_trainer_do_not_reach_the_workers(loader):
     def collate(examples):
         return torch.ones(2, 2) @ torch.ones(2, 2), torch.is_inference_mode_enabled()
@@ -484,23 +204,6 @@ def test_large_batches_are_the_callers_to_keep_and_change(loader):
     for number, images in enumerate(kept):
         assert images.unique().tolist() == (labels[2 * number + 1] + (number % 2 == 0)).tolist()
     assert psutil.Process().num_fds() < descriptors + 45
-
-
-def test_wrapped_datasets_keep_their_generators_apart(loader):
-    class Own(Numbers):
-        def __init__(self):
-            super().__init__(2)
-            self.rng = random.Random(0)
-
-        def __getitem__(self, index):
-            return self.rng.random()
-
-    one, other = (
-        loader(Subset(ConcatDataset([Own() for _ in range(400)]), range(0, 800, 10)), 1, num_workers=n)
-        for n in (1, 3)
-    )
-    assert read(one, 2) == read(other, 2)
-    assert len({*map(float, one)}) == 80
 
 
 @needs_cuda

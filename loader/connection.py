@@ -129,7 +129,7 @@ class Connection:
 
     def take(self, epoch: int, done: int, rank: int, world_size: int) -> tuple[Any, Mapping[str, Any]]:
         """Return a rank's batch of the step after `done` batches of an epoch, and its note."""
-        split, recipe = self._split or self._bind(), self._plan.recipe
+        split, recipe = self._bind(), self._plan.recipe
         if self._next != (epoch, done, rank, world_size):
             self._aim(epoch, done, rank, world_size)
         try:

@@ -78,13 +78,8 @@ class Position:
         return not recipe.count_steps(batches - self.done, world_size)
 
     def _go_to(self, epoch: int) -> None:
-        self.epoch, self.done, self.batches, self._is_restored, self._before_peek = (
-            epoch,
-            0,
-            None,
-            False,
-            None,
-        )
+        self.epoch, self.done, self.batches = epoch, 0, None
+        self._is_restored, self._before_peek = False, None
 
     def _undo_peek(self) -> None:
         """One batch from a new or restored loader is a look at the data, as in `next(iter(loader))`.

@@ -77,10 +77,11 @@ def fill(descriptor: int, array: NDArray[Any], offset: int) -> None:
 
 def _map(descriptor: int, start: int, stop: int) -> NDArray[np.uint8] | None:
     """Map copy-on-write. A shared lock lasts as long as the mapping, so the file is not reused."""
-    may_map = len(_mapped) < MOST_MAPPED and _filesystem(descriptor) in LOCAL_FILESYSTEMS
+    if len(_mapped) >= MOST_MAPPED or _filesystem(descriptor) not in LOCAL_FILESYSTEMS:
+        return None
     disk = os.fstatvfs(descriptor)  # A kept batch also keeps its file's space, which producers may need.
     has_room = disk.f_bavail * disk.f_frsize > MOST_PINNED * os.fstat(descriptor).st_size
-    if not (may_map and has_room) or lock(descriptor, shared=True) is False:
+    if not has_room or lock(descriptor, shared=True) is False:
         return None
     skipped = start % mmap.ALLOCATIONGRANULARITY
     try:

@@ -1,6 +1,6 @@
 """Any map-style PyTorch dataset, collated as `DataLoader` would: the stream behind `SpoolLoader`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -116,7 +116,7 @@ class DatasetProvider(DataProviderBase):
         return {"datasets": self._identities, "rows_per_epoch": rows}
 
     def sample_file(self, request: FileRequest) -> Iterator[Noted]:
-        route, size = _route(request.controls), self.config.batch_size
+        route, size = validate(Route, request.controls), self.config.batch_size
         order, fetcher = self._parts[request.split]
         for index in range(request.first_row // size, (request.first_row + request.rows) // size):
             step = order.step(route, index)
@@ -136,10 +136,3 @@ class DatasetProvider(DataProviderBase):
             "call, a counter or an iterator, the clock, or a transform that edits stored data in place. If "
             "that is as you want it, set reproducible=False: the order stays exact, and the values do not."
         )
-
-
-def _route(controls: Mapping[str, Any]) -> Route:
-    try:
-        return validate(Route, controls)
-    except ConfigError as error:  # As a plain ValueError, it counts as a rejection of the controls.
-        raise ValueError(str(error)) from None

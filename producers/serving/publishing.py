@@ -40,7 +40,7 @@ class Space:
     def __init__(self, queue: QueueDir, meta: Meta) -> None:
         self._queue, self._meta, self._file_bytes = queue, meta, meta.file_bytes
         self._sizes: dict[FileId, int] = {}
-        self.is_outgrown = meta.collated
+        self._is_outgrown = meta.collated
         """Whether files may be larger than the first, by which the scheduler goes."""
         self._most_files, self._most_until = 0, 0.0  # Learnt from a failed write, since a quota is unseen.
         self._told = False
@@ -58,7 +58,7 @@ class Space:
         Raises `OSError` if a trainer needs it and it does not, unless it is worth trying regardless.
         """
         urgency, ready = survey.urgency[file], survey.ready
-        if urgency > 0 and self.is_outgrown and self._is_over_budget(survey):
+        if urgency > 0 and self._is_outgrown and self._is_over_budget(survey):
             return False
         free, total = self._queue.space()
         free += len(self._queue.spares()) * self._file_bytes
@@ -85,6 +85,10 @@ class Space:
                 self._sizes[other] = known.get(other) or os.lstat(self._queue.path(other)).st_size
         coming = (1 + len(survey.claims)) * max(self._sizes.values(), default=0)
         return sum(self._sizes.values()) + coming > largest(survey.peers, self._meta, "max_backlog_bytes")
+
+    def wrote(self, size: int) -> None:
+        """Note the size of a file that was published."""
+        self._is_outgrown |= size > 1.25 * self._file_bytes
 
     def overflowed(self, file: FileId, survey: Survey) -> bool:
         """Note that a write found no space, and say whether a trainer is stuck for it."""
@@ -116,7 +120,7 @@ class Publisher:
     ) -> None:
         self._provider, self._format = preflight.provider, FileFormat.of(preflight.meta)
         self._queue, self._owner, self._scheduler, self._report = queue, member.id, scheduler, report
-        self._pace, self._file_bytes = member.pace, preflight.meta.file_bytes
+        self._pace = member.pace
         self._firsts = {FileId(split, 0, scheduler.plain_tag): t for split, t in preflight.firsts.items()}
         self._unwritten: dict[FileId, Contents] = {}  # The last build, while there is no room for it.
         self._build_s = self._longest_s = preflight.build_s
@@ -177,7 +181,7 @@ class Publisher:
         if not size:
             return
         self._unwritten.clear()
-        self.space.is_outgrown |= size > 1.25 * self._file_bytes
+        self.space.wrote(size)
         self._pace.batches += self._format.num_batches
         spent_s = time.monotonic() - started
         self._build_s, self._longest_s = max(spent_s, 0.9 * self._build_s), max(spent_s, self._longest_s)

@@ -24,11 +24,14 @@ stream = $(queue) $(call option,CORPUS,--set=corpus=)
 workers = $(call option,WORKERS,--workers=)
 out = $(call option,OUT,--out=)
 
-.PHONY: help produce train run sample status test test-lowest lint bench chaos nfs env-run env-test env-bench env-lowest
+.PHONY: help prepare produce train run sample status test test-lowest lint bench chaos nfs env-run env-test env-bench env-lowest
 
 help:
 	@sed -n '1,/^$$/s/^# \{0,1\}//p' Makefile
-	@echo "Targets: produce train run sample status test test-lowest lint bench chaos nfs"
+	@echo "Targets: prepare produce train run sample status test test-lowest lint bench chaos nfs"
+
+prepare: env-run
+	@exec $(BIN)/batchspool prepare $(config) $(call option,CORPUS,--set=corpus=) $(workers) $(ARGS)
 
 produce: env-run
 	@exec $(BIN)/batchspool produce $(config) $(stream) $(workers) $(ARGS)

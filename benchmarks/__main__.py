@@ -17,6 +17,7 @@ SUITES = [
     "datasets",
     "scale",
     "crowds",
+    "tokenizing",
     "corpora",
     "packing",
     "gpu",

@@ -16,6 +16,7 @@ import psutil
 
 from batchspool.consumer import DatasetConsumer
 from batchspool.producers import produce
+from batchspool.producers.sources.named import NAMES, named_file
 
 STEP_S = 0.005
 FORK = multiprocessing.get_context("fork")
@@ -170,6 +171,11 @@ def peak_mb():
     pids = [os.getpid(), *(child.pid for child in psutil.Process().children(recursive=True))]
     texts = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
     return sum(int(match[1]) for text in texts if (match := re.search(r"VmHWM:\s*(\d+)", text))) / 1e3
+
+
+def read_corpus(corpus):
+    """Return the text of a file, or of a corpus that has a name."""
+    return (named_file(corpus) if corpus in NAMES else Path(corpus)).read_text()
 
 
 def timed(function, *arguments, **options):

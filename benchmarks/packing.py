@@ -11,10 +11,9 @@ import torch
 from batchspool.packing import WordPacking, pack_sequences
 from batchspool.producers import ByteWords, ChatSFT
 from batchspool.producers.sources import hub
-from batchspool.producers.sources.files import list_files
 from batchspool.trainer.tasks.words import ByteDecoder
 
-from .harness import Row, isolated, scratch, timed
+from .harness import Row, isolated, read_corpus, scratch, timed
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS = 50_000
@@ -30,7 +29,7 @@ def run(corpus):
     )
 
     with scratch() as folder:
-        text, smollm = list_files([corpus]).files[0].read_text(), hub.tokenizer_path(SMOLLM)
+        text, smollm = read_corpus(corpus), hub.tokenizer_path(SMOLLM)
         chats = write_chats(folder / "chats.jsonl", text, CHATS)
         isolated(
             prepare, folder, write_chats(folder / "few.jsonl", text, 100), smollm

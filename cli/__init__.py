@@ -9,7 +9,7 @@ import click
 from ..common.errors import BatchspoolError
 from ..common.signals import Stopped, die_on_signals
 from ..common.terminal import console, printable
-from . import clean, configs, inspect, produce, status, train
+from . import clean, configs, inspect, prepare, produce, status, train
 
 
 class _Commands(click.Group):
@@ -32,6 +32,7 @@ class _Log(logging.Handler):
 @click.group(
     cls=_Commands,
     commands=[
+        prepare.prepare,
         produce.produce,
         train.train,
         train.run,

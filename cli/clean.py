@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from ..common.errors import QueueError
-from ..common.filesystem import INDEX, cache_root, lock
+from ..common.filesystem import INDEX, SHARDS, cache_root, lock
 from ..common.format import records
 from ..common.format.meta import META, read_meta
 from ..common.protocol.cursors import cursors_in, old_cursors_in, waits_in
@@ -34,9 +34,10 @@ def clean(queue: str, cache: bool) -> None:
 
 
 _ENTRY = re.compile(
-    r"(corpus|words|chats|rows|leaks|text|tokenizer|loaded)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8,16}\.draft)?"
+    r"(corpus|words|chats|rows|leaks|tokens|text|tokenizer|loaded|launcher)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8,16}\.draft)?"
 )
-_MEMO = re.compile(r"[0-9a-f]{32}\.(json|[0-9a-f]{8}\.draft)")
+_SHARD = re.compile(r"[0-9a-f]{32}((\.[0-9]+)?\.lock|\.[0-9a-f]{16}\.draft)?")
+_MEMO = re.compile(r"[0-9a-f]{32}\.(json|pkl|[0-9a-f]{8}\.draft)")
 
 
 def clean_queue(queue: QueueDir) -> int:
@@ -72,13 +73,15 @@ def clean_cache() -> int:
     try:
         own = [path for path in root.glob("*") if _ENTRY.fullmatch(path.name)]
         own += [path for path in root.glob("hashes/*") if _MEMO.fullmatch(path.name)]
+        shards = [path for path in root.glob(f"{SHARDS}/??/*") if _SHARD.fullmatch(path.name)]
         with ExitStack() as held:
-            for path in own:
+            for path in [*own, root / SHARDS]:
                 guard = path if path.suffix == ".lock" else path / INDEX
                 if guard.is_file() and lock(held.enter_context(guard.open("r+b"))) is False:
                     raise QueueError(f"the cache in {root} is in use by a producer. Stop it first.")
         # With the files closed, since NFS cannot remove a folder that has an open one.
-        return _remove(own, [root / "hashes"])
+        own += [*shards, *root.glob(f"{SHARDS}/{INDEX}")]
+        return _remove(own, [root / "hashes", *root.glob(f"{SHARDS}/??"), root / SHARDS])
     except OSError as error:
         raise QueueError(f"cannot clean {root}: {error}") from None
 

@@ -17,6 +17,10 @@ class ProviderError(BatchspoolError):
     """A provider raised, returned something that is not a batch, or is not reproducible."""
 
 
+class NoOriginsError(ProviderError):
+    """A provider cannot say where its rows come from."""
+
+
 class ControlsError(BatchspoolError, ValueError):
     """The provider rejected the controls that a consumer sent."""
 

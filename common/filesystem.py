@@ -15,6 +15,8 @@ P = TypeVar("P", str, Path)
 
 INDEX = "index.pkl"
 """In each prepared corpus. Whoever has the corpus open holds a shared lock on it."""
+SHARDS = "shards"
+"""The cache's folder of tokenized shards. Whoever is making some holds a shared lock on its `INDEX`."""
 
 
 def cache_root() -> Path:

@@ -14,7 +14,7 @@ import torch
 from pydantic import ByteSize, Field, ValidationInfo, field_validator
 
 from ..common.config import Settings, folder_of, locate_all, validate
-from ..common.errors import ConfigError, CorpusError, ProviderError
+from ..common.errors import ConfigError, CorpusError, NoOriginsError, ProviderError
 from ..common.format import schema as schemas
 from ..common.format.collated import PackedBatches
 from ..common.format.files import Contents, Tensors
@@ -26,6 +26,10 @@ from .collating import conform, cut_batches, refuse_other_size
 from .columns import Columns, NotRows, Value, as_values, complete_schema
 from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
 from .randomness import global_generators_kept, seed_all
+from .sources.cache import from_sound_cache
+
+Origins = list[dict[str, Any]]
+"""Where a row came from, as a `file` and a `record` for each of its documents."""
 
 BACKLOG_BYTES = 2**31
 USUAL_BATCHES = 100
@@ -286,7 +290,7 @@ class DataProviderBase:
         count, is_first = self.file_batches, (split, file_idx, controls or {}) == ("train", 0, {})
         if not (self._has_built or is_first or self.collated or self._declared_fields):
             self.build_file("train", 0)  # It decides the fields, and whether batches are stored whole.
-        contents = self._build(split, file_idx, controls or {}, count)
+        contents = from_sound_cache(lambda: self._build(split, file_idx, controls or {}, count))
         self._has_built = True
         return contents
 
@@ -345,6 +349,30 @@ class DataProviderBase:
             return contents[within].unpack()
         rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)
         return {f.name: contents[f.name][rows].to(f.dtype, copy=True) for f in self.fields}
+
+    def origins(self, split: str, index: int, controls: Mapping[str, Any] | None = None) -> list[Origins]:
+        """Return, for each row of `batch(split, index)`, the `file` and the `record` of its documents.
+
+        Records count from 1, by line in JSON Lines and by row, item or document elsewhere.
+
+        Raises:
+            NoOriginsError: If the provider does not read a corpus through the steps.
+        """
+        if index < 0:
+            raise ConfigError(f"a batch index is at least 0, not {index}")
+        with global_generators_kept():
+            (file_idx, within), size = divmod(index, self.file_batches), self.config.batch_size
+            rows = range(within * size, (within + 1) * size)
+            return from_sound_cache(
+                lambda: self.row_origins(self._request(split, file_idx, controls or {}), rows)
+            )
+
+    def row_origins(self, request: FileRequest, rows: Sequence[int]) -> list[Origins]:
+        """Return the origins of these rows of a request. Override it if the steps cannot tell."""
+        raise NoOriginsError(
+            f"{type(self).__name__} cannot say where its rows come from. That needs a corpus, and a "
+            "`sample_file` that cuts or packs all its rows at once with the steps, or else `row_origins`."
+        )
 
     def _request(
         self, split: str, file_idx: int, controls: Mapping[str, Any], batches: int | None = None

@@ -11,6 +11,7 @@ from small_tokenizers import make_chat_model, train_tokenizers
 from support import Command, Producer, can, finish
 
 from batchspool.consumer import DatasetConsumer
+from batchspool.producers.sources import preparing, shards
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -103,3 +104,38 @@ def mount(cleanup, tmp_path):
         return target
 
     return make
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache of this test's own."""
+    monkeypatch.setenv("BATCHSPOOL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Treat a few kilobytes as a large corpus is treated: in many shards, and never held in memory."""
+    for name, size in {
+        "readers.PART_BYTES": 2000,
+        "view.MEMORY_BYTES": 0,
+        "view.CHUNK_DOCUMENTS": 7,
+        "view.CHUNK_TOKENS": 500,
+        "leaks.SCANNED_TOKENS": 700,
+        "cache.MAPPED_BYTES": 1,
+    }.items():
+        monkeypatch.setattr(f"batchspool.producers.sources.{name}", size)
+
+
+@pytest.fixture
+def tokenized(monkeypatch):
+    """The name of the file of each shard that this process makes."""
+    names, write = [], shards.write_shard
+
+    def write_shard(path, recipe, file, *rest):
+        names.append(file.name)
+        write(path, recipe, file, *rest)
+
+    for module in (shards, preparing):
+        monkeypatch.setattr(module, "write_shard", write_shard)
+    return names

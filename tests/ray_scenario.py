@@ -1,5 +1,6 @@
 """Producers on a real two-node Ray cluster. test_ray.py runs this where there is only loopback."""
 
+import fcntl
 import os
 import secrets
 import socket
@@ -8,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from support import TESTS, Command, config, expected, gone, take, until
+from corpora import json_lines, texts, write
+from support import TESTS, Command, config, expected, gone, provider_for, take, until
 from user_data import Words, pad, read
 
 from batchspool import SpoolLoader
@@ -57,6 +59,40 @@ def serving(roster=Roster(QueueDir("queue"))):  # noqa: B008
 
 
 head, other = node("--head", "--port=6379", "--include-dashboard=false"), node(f"--address={ADDRESS}")
+
+shards = write(here / "shards", {f"{n}.jsonl": json_lines(texts(1200, n, 8000)) for n in range(4)})
+(here / "code/text.toml").write_text(f'provider = "causal_lm"\ncorpus = "{shards}"')
+
+
+def prepare(cache):
+    command = [BIN / "batchspool", "prepare", "code/text.toml", f"--ray={ADDRESS}", "--set=tokenizer=bytes"]
+    return Command(command, logs=here, env=os.environ | {"BATCHSPOOL_CACHE": str(here / cache)})
+
+
+def killed_a_worker():
+    """One that is about to take a shard, whose lock we hold."""
+    for process in head.children + other.children:
+        with suppress(psutil.Error):
+            if any(file.path == str(held) for file in process.open_files()):
+                process.kill()
+                return True
+    return False
+
+
+assert "cannot see the cache" in prepare("private/cache").fails()
+prepare("first").succeeds()
+held = here / "cache" / f"{next((here / 'first').glob('shards/*/*')).relative_to(here / 'first')}.lock"
+held.parent.mkdir(parents=True)
+with held.open("w") as claim:
+    fcntl.flock(claim, fcntl.LOCK_EX)
+    job = prepare("cache")
+    until(killed_a_worker)
+job.succeeds()
+os.environ["BATCHSPOOL_CACHE"] = str(here / "alone")
+provider_for("causal_lm", corpus=shards, tokenizer="bytes")
+made = [{p.name: p.read_bytes() for p in (here / own).glob("shards/*/*")} for own in ("cache", "alone")]
+assert len(made[0]) == 4
+assert made[0] == made[1]
 
 assert "cannot see the queue" in launch("--queue=private/queue").fails()
 assert "wrong phase" in launch("--queue=broken", "--set=bad_file=2").fails()

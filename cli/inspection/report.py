@@ -2,7 +2,8 @@
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 
 from ...common.config import Config
-from ...common.errors import ConfigError, DamagedFileError
+from ...common.errors import ConfigError, DamagedFileError, NoOriginsError
 from ...common.format.collated import PackedBatches
 from ...common.format.files import FileFormat
 from ...common.format.meta import by_role, read_meta, usual_roles
 from ...common.format.text import TextCodec
 from ...common.format.trees import CLASS
 from ...common.protocol.directory import FileId, QueueDir
+from ...producers.base import Origins
 from ...producers.registry import build, load_provider, wrap_provider_errors
 from .marks import Arrays, Kind, mark
 
@@ -73,7 +75,10 @@ def inspect_config(
         stored = contents[index % len(contents)]
         batch = stored.unpack(record=lambda label, fields: {CLASS: label, **fields})
         return _inspect_whole(config.name, batch, metadata | stored.note, meta, index, shown_rows)
-    return _inspect(config.name, contents, metadata, meta, index, shown_rows)
+    origins = []
+    with wrap_provider_errors(type(provider), "on its origins"), suppress(NoOriginsError):
+        origins = provider.origins(split, index, controls)
+    return _inspect(config.name, contents, metadata, meta, index, shown_rows, origins)
 
 
 def inspect_file(path: Path, index: int | None, shown_rows: int) -> Inspection:
@@ -161,6 +166,7 @@ def _inspect(
     meta: Mapping[str, Any],
     index: int,
     shown_rows: int,
+    origins: Sequence[Origins] = (),
 ) -> Inspection:
     size, codec = metadata["batch_size"], TextCodec(meta)
     facts = {key: str(value) for key, value in metadata.items()}
@@ -181,11 +187,20 @@ def _inspect(
             f"{key} = {np.array2string(a[row], threshold=64)}" for key, a in batch.items() if a.ndim > 1
         )
         pieces = marks.pieces(row, codec) if marks else [(Kind.CONTEXT, "\n".join(values))]
+        scalars += [_describe(origins[row])] if origins else []
         rows[", ".join([f"row {row}", *scalars])] = list(pieces)
     limit = max(1, MAX_TOKENS // max(array[0].size for array in arrays.values()))
     arrays = {role: array[:limit] for role, array in by_role(arrays, meta["field_roles"]).items()}
     groups = _groups(arrays, metadata["split"], meta)
     return Inspection(f"{name}: {metadata['split']} batch {index:,}", facts, rows, groups)
+
+
+def _describe(origins: Origins) -> str:
+    by_file: dict[str, list[str]] = {}
+    for own in origins:
+        by_file.setdefault(own["file"], []).append(str(own["record"]))
+    parts = (f"{file} record{'s' * (len(own) > 1)} {', '.join(own)}" for file, own in by_file.items())
+    return f"from {'; '.join(parts)}"
 
 
 def _label(field: str, value: Any, meta: Mapping[str, Any]) -> str:

@@ -30,21 +30,21 @@ def word_length(text: Bytes, start: int, word_size: int) -> int:
 
 
 @kernel
-def row_starts(text: Bytes, words: int, word_size: int) -> Numbers:
-    starts, start = np.empty(len(text) // words + 1, np.int64), 0
-    for row in range(len(starts)):
+def row_stops(text: Bytes, words: int, word_size: int) -> Numbers:
+    stops, start = np.empty(len(text) // words + 1, np.int64), 0
+    for row in range(len(stops)):
         if start == len(text):
-            return starts[:row]
-        starts[row] = start
+            return stops[:row]
         for _ in range(words):
             start += word_length(text, start, word_size)
-    return starts
+        stops[row] = start
+    return stops
 
 
 @kernel
-def spell(words: Bytes, lengths: NDArray[Any], text: Bytes, starts: Numbers) -> None:
-    for i, start in enumerate(starts):
-        words[i] = 0
+def spell(words: Bytes, lengths: NDArray[Any], texts: Bytes, starts: Numbers, sizes: Numbers) -> None:
+    for i in range(len(words)):
+        words[i], start, text = 0, 0, texts[starts[i] : starts[i] + sizes[i]]
         for j in range(words.shape[1]):
             lengths[i, j] = length = word_length(text, start, words.shape[2])
             for k in range(length):
@@ -95,14 +95,21 @@ class ByteWords(CorpusProvider):
     config: Config
 
     def setup(self) -> None:
-        shape = (self.config.block_size, self.config.word_size)
+        shape, texts = (self.config.block_size, self.config.word_size), self.corpus.splits
 
         def build(out: StoreWriter) -> dict[str, Any]:
-            for split in self.corpus.splits:
-                out.append(split, row_starts(self.tokens_of(split), *shape), np.int64)
+            for split, text in texts.items():
+                start, rest = 0, np.zeros(0, np.uint8)
+                out.append(split, [0], np.int64)
+                for block in text.blocks():  # Its last row may go on in the next.
+                    stops = row_stops(rest := np.concatenate([rest, block]), *shape)[:-1]
+                    out.append(split, start + stops, np.int64)
+                    taken = int(stops[-1]) if len(stops) else 0
+                    start, rest = start + taken, rest[taken:]
+                out.append(split, [len(text)], np.int64)
             return {}
 
-        self._rows = open_store("words", [self.corpus.store.name, *shape], [], build)
+        self._rows = open_store("words", [self.corpus.view.name, *shape], build)
 
     def build_meta(self) -> dict[str, Any]:
         config, count = self.config, self.config.block_size
@@ -113,18 +120,20 @@ class ByteWords(CorpusProvider):
             "training_type": "WORDS",
             "word_size": config.word_size,
             "max_packed_length": config.row_length,
-            "rows_per_epoch": {split: len(starts) for split, starts in self._rows.arrays.items()},
+            "rows_per_epoch": {split: len(self._rows[split]) - 1 for split in self.corpus.splits},
             "batch_schema": schema(**fields),
         }
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
-        config, starts = self.config, self._rows.arrays[request.split]
-        order = epoch_order(request, len(starts))
+        config, offsets = self.config, self._rows[request.split]
+        order = epoch_order(request, len(offsets) - 1)
+        sizes = offsets[order + 1] - offsets[order]
+        texts, _, starts = self.text_of(request.split).excerpt(offsets[order], sizes)
         shape = (request.rows, config.block_size)
         words = np.empty((*shape, config.word_size), np.uint8)
         lengths = np.empty(shape, narrowest(0, config.word_size))
-        spell(words, lengths, self.tokens_of(request.split), starts[order])
+        spell(words, lengths, texts, starts, sizes)
         if config.packing == "none":
             return {"words": words, "lengths": lengths}
         slots = np.empty(shape, narrowest(-1, config.block_size * config.row_length))

@@ -28,7 +28,7 @@ class CausalLM(CorpusProvider):
     def setup(self) -> None:
         width, self._rows = self.config.block_size, {}
         for split in self.corpus.splits:
-            full, rest = divmod(len(self.tokens_of(split, width + 1)) - 1, width)
+            full, rest = divmod(len(self.text_of(split, width + 1)) - 1, width)
             self._rows[split] = full + (rest > 0 and not self.config.drop_last)
 
     def build_meta(self) -> dict[str, Any]:
@@ -40,5 +40,5 @@ class CausalLM(CorpusProvider):
         request.accept_controls()
         text, width = self.text_of(request.split), self.config.block_size
         starts = width * steps.epoch_order(request, self._rows[request.split])
-        rows = steps.cut_windows(text, starts, width, len(text.tokens) - 1 - starts)
+        rows = steps.cut_windows(text, starts, width, len(text) - 1 - starts)
         return {"x": rows.tokens, "y": steps.next_tokens(rows, text)}

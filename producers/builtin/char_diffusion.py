@@ -15,7 +15,7 @@ from .. import steps
 from ..base import FileRequest, schema
 from ..randomness import shuffled
 from ..sources.corpus import Corpus, CorpusProvider, open_corpus
-from ..sources.prepare import Shape
+from ..sources.documents import Shape
 from ..steps import Fixed, Rows
 from ..steps.selection import Selector, parse_stage
 

@@ -3,21 +3,20 @@
 import logging
 from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ...common.errors import CorpusError
-from ...common.extras import require
+from ...common.format.stream import digest
 from .. import steps
 from ..base import FileRequest, schema
 from ..fingerprint import content_of
 from ..sources.cache import StoreWriter, open_store
+from ..sources.chat.prepare import ChatRecipe
 from ..sources.chat.settings import ChatSettings
 from ..sources.corpus import Corpus, FileProvider
+from ..sources.documents import Shape
 from ..sources.leaks import Leak
-from ..sources.readers import kind_of
 
 log = logging.getLogger("batchspool")
 
@@ -50,24 +49,11 @@ class ChatSFT(FileProvider):
 
     @cached_property
     def corpus(self) -> Corpus:
-        def prepare(out: StoreWriter, files: dict[str, list[Path]]) -> dict[str, Any]:
-            if others := [
-                f for own in files.values() for f in own if kind_of(f) not in ("json", "parquet")
-            ]:
-                raise CorpusError(
-                    f"{others[0]} is not a .json, .jsonl or .parquet file. Rename it, or name only the "
-                    'chats with a glob such as "data/*.jsonl".'
-                )
-            require("transformers", "hf")
-            from ..sources.chat.prepare import Preparation
-
-            return Preparation(self.config).write(out, files)
-
         settings = self.config.model_dump(mode="json", include=_PREPARING)
-        template = content_of(self.config.chat_template)
-        return Corpus(
-            self.config, [PREPARATION_VERSION, self.config.tokenizer_content(), template, settings], prepare
-        )
+        tokenizer = [self.config.tokenizer_content(), self.config.tokenizer_as_loaded()]
+        key = digest([PREPARATION_VERSION, tokenizer, content_of(self.config.chat_template), settings])
+        recipe = ChatRecipe(self.config, key)
+        return Corpus(self.config, key, lambda files, facts: recipe, Shape(joined=False))
 
     def setup(self) -> None:
         config, corpus = self.config, self.corpus
@@ -79,8 +65,8 @@ class ChatSFT(FileProvider):
                 out.append(f"{split}.chats", chats, np.int64)
             return {}
 
-        self._store = open_store("rows", [corpus.store.name, config.packing], [], plan)
-        arrays, ids = self._store.arrays, corpus.vocabulary.ids
+        self._store = open_store("rows", [corpus.view.name, config.packing], plan)
+        arrays, ids = self._store, corpus.vocabulary.ids
         self._plans = {
             split: steps.RowPlan(arrays[f"{split}.firsts"], arrays[f"{split}.chats"], config.block_size)
             for split in corpus.splits

@@ -13,7 +13,7 @@ from ...common.format.schema import narrowest
 from ..base import FileRequest, schema
 from ..randomness import keys
 from ..sources.corpus import Corpus, CorpusProvider, open_corpus
-from ..sources.prepare import Shape
+from ..sources.documents import Shape
 from ..steps import infilling
 from ..steps.order import order_key
 
@@ -113,9 +113,9 @@ class FillInTheMiddle(CorpusProvider):
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
         config, ids, header = self.config, self.corpus.vocabulary.ids, self._header
-        tokens = self.tokens_of(request.split)
         found = self._epochs[request.split].locate(request)
         starts, starts_in_document, lengths, gaps = found
+        tokens, _, starts[:] = self.text_of(request.split).excerpt(starts, lengths)
         x = np.empty((request.rows, self._width), narrowest(0, self._vocab_size - 1))
         y = np.empty(x.shape, self.corpus.vocabulary.dtype)
         infilling.write_inputs(x, header, tokens, starts, lengths, ids["pad"])

@@ -1,6 +1,6 @@
 """Several streams mixed row by row, with weights that a schedule or the trainer can change."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
@@ -15,7 +15,7 @@ from ...common.config import Config as RawConfig
 from ...common.config import Settings, folder_of, suggest
 from ...common.errors import ConfigError
 from ...common.format.schema import narrowest
-from ..base import DataProviderBase, FileRequest, schema
+from ..base import DataProviderBase, FileRequest, Origins, schema
 from ..columns import as_array, as_values
 from ..fingerprint import NOT_CONTENT
 from ..randomness import seed_sequence
@@ -217,24 +217,38 @@ class Mixture(DataProviderBase):
         shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
         for key in ("rows_per_epoch", "epoch_cycle"):  # Each source has epochs, but the mixture has none.
             shared.pop(key, None)
-        if counts := [meta["left_out_of_train"] for meta in metas if "left_out_of_train" in meta]:
-            shared["left_out_of_train"] = {key: sum(own[key] for own in counts) for key in counts[0]}
+        for name in ("left_out_of_train", "corpus_tokens"):
+            if counts := [meta[name] for meta in metas if name in meta]:
+                keys = dict.fromkeys(key for own in counts for key in own)
+                shared[name] = {key: sum(own.get(key, 0) for own in counts) for key in keys}
         return shared | {
             "sources": names,
             "batch_schema": fields,
             "field_roles": first.field_roles | {"source": "source"},
         }
 
-    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
+    def _deal(self, request: FileRequest) -> Iterator[tuple[int, NDArray[np.int64], FileRequest]]:
+        """Yield each source that has rows in a file, with those rows and the request for them."""
         controls = dict(request.controls)
         firsts, sources = self._sources_of(request, _steered(controls))
-        built = []
         for number, (part, first_row) in enumerate(zip(self._parts, firsts, strict=True)):
             if len(rows := np.flatnonzero(sources == number)):
-                own = replace(
-                    request, rows=len(rows), first_row=first_row, controls=controls, seed=part.config.seed
-                )
-                built.append((rows, as_values(part.sample_file(own), len(rows), "sample_file")))
+                own = {"first_row": first_row, "controls": controls, "seed": part.config.seed}
+                yield number, rows, replace(request, rows=len(rows), **own)  # type: ignore[arg-type]
+
+    def row_origins(self, request: FileRequest, rows: Sequence[int]) -> list[Origins]:
+        found: dict[int, Origins] = {}
+        for number, own_rows, own in self._deal(request):  # All of them, since they share one generator.
+            wanted = np.flatnonzero(np.isin(own_rows, rows))
+            origins = self._parts[number].row_origins(own, wanted.tolist())
+            found |= zip(own_rows[wanted].tolist(), origins, strict=True)
+        return [found[row] for row in rows]
+
+    def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
+        built, sources = [], np.empty(request.rows, narrowest(0, len(self._parts)))
+        for number, rows, own in self._deal(request):
+            built.append((rows, as_values(self._parts[number].sample_file(own), len(rows), "sample_file")))
+            sources[rows] = number
         fields = {}
         for field in self._parts[0].fields:
             pieces = [(rows, as_array(values[field.name])) for rows, values in built]
@@ -242,7 +256,7 @@ class Mixture(DataProviderBase):
             for rows, piece in pieces:
                 array[rows] = piece
             fields[field.name] = array
-        return fields | {"source": sources.astype(narrowest(0, len(firsts)))}
+        return fields | {"source": sources}
 
     def _sources_of(
         self, request: FileRequest, steered: list[Change]

@@ -15,24 +15,17 @@ from pathlib import Path
 from typing import Any
 
 from ...common.config import Config
-from ...common.errors import BatchspoolError, ConfigError, ProviderError, QueueError
+from ...common.errors import BatchspoolError, ProviderError, QueueError
 from ...common.extras import require
 from ...common.protocol.directory import MEMBERS, QueueDir
 from ...common.protocol.members import Member, Roster, State
-from ...common.signals import stop_on_signals
 from ..fingerprint import code_files
 from ..registry import resolve
 from .admission import JobWorker, retry_after_s
 from .loop import produce
+from .ray_cluster import MAX_RESTARTS, connect, environment_for, soon
 
 log = logging.getLogger("batchspool")
-
-MAX_RESTARTS = 50
-"""For each worker, after a kill or the loss of its node. An exception ends the job at once,
-unless it only keeps a worker from starting while others serve."""
-PASSED_ON = ("BATCHSPOOL_", "HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_")
-"""Workers get the launcher's environment variables that start with these."""
-SEE_QUEUE_S = 3.0
 
 
 def produce_on_ray(
@@ -43,16 +36,13 @@ def produce_on_ray(
     resources: dict[str, float],
     tick: Callable[[], None],
 ) -> None:
-    """Keep `count` producers running on a cluster. Once one serves, `tick` is called now and then."""
-    ray = require("ray", "ray")
+    """Keep `count` producers running on a cluster. Once one serves, `tick` is called now and then.
+
+    An exception ends the job at once, unless it only keeps a worker from starting while others serve.
+    """
     sources = {str(file): file.read_bytes() for file in code_files(*resolve(config))}
     directory = QueueDir(queue)
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        ray.init(address=address, logging_level=logging.WARNING)
-    except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-        raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from None
-    stop_on_signals()  # Ray has installed a handler of its own.
+    ray = connect(address)
     member, roster = Member(directory, State.LAUNCHING), Roster(directory, trainers=False)
     store = require("ray.experimental.internal_kv", "ray")
     try:
@@ -63,7 +53,7 @@ def produce_on_ray(
         task = ray.remote(max_retries=MAX_RESTARTS, max_calls=1, scheduling_strategy="SPREAD", **resources)(
             _work
         )
-        settings = {name: value for name, value in os.environ.items() if name.startswith(PASSED_ON)}
+        settings = environment_for(config)
         job = (config, directory.root, member.id, sources, os.getcwd(), settings, log.getEffectiveLevel())
         workers = {task.remote(*job, 0): 0 for _ in range(count)}  # With its failed starts in a row.
         while True:
@@ -133,14 +123,11 @@ def _die_if_hung(activity: str, limit_s: float) -> None:
 
 def _check_visible(queue: QueueDir, launcher: str) -> None:
     """A directory of the same name is not enough: the launcher's own entry must be in it."""
-    deadline = time.monotonic() + SEE_QUEUE_S
-    while not (queue.exists() and any(name.startswith(launcher) for name in queue.names(MEMBERS))):
-        if time.monotonic() > deadline:
-            raise QueueError(
-                f"this node cannot see the queue {queue}. Put the queue on a filesystem that every "
-                "node mounts at the same path."
-            )
-        time.sleep(0.1)
+    if not soon(lambda: queue.exists() and any(name.startswith(launcher) for name in queue.names(MEMBERS))):
+        raise QueueError(
+            f"this node cannot see the queue {queue}. Put the queue on a filesystem that every "
+            "node mounts at the same path."
+        )
 
 
 def _unpack(config: Config, sources: dict[str, bytes], root: str, cwd: str) -> Config:

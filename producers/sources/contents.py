@@ -4,21 +4,25 @@ A job also keeps a snapshot of what it saw of its corpus. The files may grow or 
 in the cache, so a worker that is replaced later opens the old entry and never reads the files.
 """
 
-import json
+import io
 import os
 import secrets
+import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import wraps
+from contextlib import nullcontext, suppress
+from functools import lru_cache, partial, wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
 
 import xxhash
 
 from ...common.errors import CorpusError
 from ...common.filesystem import cache_root, replacing
+from ...common.format import records
 from ...common.format.stream import digest
+from . import remote
+from .sharing import Crew, bundles, crew_or, raise_for, showing_progress
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,6 +57,9 @@ def remembered(look: Callable[P, R]) -> Callable[P, R]:
 _LITTER = {"__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "lost+found"}
 SETTLED_S = 2.0
 """A file changed more recently than this could change again within one tick of a coarse clock."""
+SHARED_BYTES = 1 << 28
+"""Less than this is looked at on the spot, with no crew and no progress bar."""
+SAVE_EVERY_S = 10.0
 
 
 def walk(root: Path, repeats: set[Path] | None = None) -> Iterator[tuple[Path, bool]]:
@@ -64,12 +71,12 @@ def walk(root: Path, repeats: set[Path] | None = None) -> Iterator[tuple[Path, b
     real_root, seen = root.resolve(), set()
 
     def is_walked(real: Path) -> bool:
-        return real.is_relative_to(real_root) and all(map(_is_shown, real.relative_to(real_root).parts))
+        return real.is_relative_to(real_root) and all(map(is_shown, real.relative_to(real_root).parts))
 
     def visit(folder: Path, parents: frozenset[Path]) -> Iterator[tuple[Path, bool]]:
         for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
             path = Path(entry)
-            if not _is_shown(entry.name):
+            if not is_shown(entry.name):
                 continue
             if not entry.is_dir():
                 yield path, False
@@ -88,7 +95,7 @@ def walk(root: Path, repeats: set[Path] | None = None) -> Iterator[tuple[Path, b
         raise CorpusError(f"cannot list {error.filename}: {error.strerror}") from None
 
 
-def _is_shown(name: str) -> bool:
+def is_shown(name: str) -> bool:
     return not name.startswith(".") and name not in _LITTER
 
 
@@ -97,44 +104,152 @@ def files_under(path: Path, repeats: set[Path] | None = None) -> list[Path]:
     return [file for file, is_folder in walk(path, repeats) if not is_folder] if path.is_dir() else [path]
 
 
-def content_hashes(files: Sequence[Path]) -> list[str]:
-    """Hash each file's bytes, or recall the hash if the file has not been touched since.
+class File(NamedTuple):
+    """A file of a corpus as it was listed, on a disk or at an address."""
 
-    "Touched" includes the change time, which no program can set back.
-    """
-    memo = cache_root() / "hashes" / f"{digest(list(map(str, files)))}.json"
+    path: str
+    size: int
+    stamp: str
+    """It changes whenever the file does. Empty if nothing can be relied on to."""
+    kind: str = "text"
+    content: str = ""
+    """A hash of its bytes, or for a remote file of its size and version."""
+    idx: "File | None" = None
+    """The `.idx` that goes with a `.bin` of Megatron's."""
+
+    def __str__(self) -> str:
+        return self.path
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path.partition("?")[0] if remote.is_web(self.path) else self.path)
+
+    def open(self, buffer_bytes: int = 1 << 22) -> IO[bytes]:
+        if remote.is_remote(self.path):
+            return io.BufferedReader(remote.RemoteFile(self.path, self.size), buffer_bytes)
+        return open(self.path, "rb", min(buffer_bytes, 1 << 16))
+
+
+def look_at(path: str) -> File:
+    """Describe a file without reading it. The stamp has the change time, which no program can set back."""
+    if remote.is_remote(path):
+        if found := remote.look(path):
+            return File(*found)
+        raise CorpusError(f"cannot read {path}: there is no such file")
     try:
-        known: dict[str, str] = json.loads(memo.read_bytes())
-    except (OSError, ValueError):
-        known = {}
-    hashes, settled = [], {}
+        now, status = time.time(), os.stat(path)
+    except OSError as error:
+        raise CorpusError(f"cannot read {path}: {error.strerror}") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise CorpusError(f"{path} is not a regular file. Save its contents to one.")
+    stamp = f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return File(path, status.st_size, stamp if now - status.st_ctime > SETTLED_S else "")
+
+
+def recalled(
+    question: str, files: Sequence[File], answer: Callable[[File], R], label: str | None = None
+) -> list[R]:
+    """Return `answer(file)` for each file, or the answer that it had if it has not been touched since.
+
+    Answers are builtin values, kept in one memo for each question and folder.
+
+    Args:
+        label: Says that `answer` reads the whole file, and what for. A large task is then shared out.
+
+    Raises:
+        CorpusError: Naming every file for which `answer` has raised one.
+    """
+    root, memos, unsaved = cache_root() / "hashes", dict[str, dict[str, Any]](), set[str]()
+    answers: dict[str, Any] = {}
+
+    def path_of(folder: str) -> Path:
+        return root / f"{digest([question, folder])}.pkl"
+
+    def save() -> None:
+        with suppress(OSError):
+            while unsaved:
+                root.mkdir(parents=True, exist_ok=True)
+                path = path_of(folder := unsaved.pop())
+                with replacing(path, path.with_suffix(f".{secrets.token_hex(4)}.draft")) as draft:
+                    draft.write_bytes(records.encode(memos[folder]))
+
+    for file in files:
+        folder, _, name = file.path.rpartition("/")
+        if folder not in memos:
+            memos[folder] = {}
+            with suppress(OSError):
+                memos[folder] = records.read(path_of(folder)) or {}
+        if (known := memos[folder].get(name)) and known[:2] == (file.size, file.stamp):
+            answers[file.path] = known[2]
+    new = [file for file in files if file.path not in answers]
+    total, done, ask = sum(file.size for file in new), 0, partial(_ask, answer)
+    is_large = bool(label and total > SHARED_BYTES)
+    tasks, save_at = bundles(new, lambda file: file.size if label else 0), time.monotonic() + SAVE_EVERY_S
+    if is_large or (len(new) > 1 and remote.is_remote(new[0].path)):
+        results = crew_or(Crew(8)).run(ask, tasks if is_large else [[file] for file in new])
+    else:
+        results = ([(task, ask(task))] for task in tasks)
+    try:
+        with showing_progress(str(label), len(new), total) if is_large else nullcontext(float) as show:
+            for ended in results:
+                for file, found in (pair for task, own in ended for pair in zip(task, own, strict=True)):
+                    answers[file.path], done = found, done + file.size
+                    if file.stamp and not isinstance(found, CorpusError):
+                        folder, _, name = file.path.rpartition("/")
+                        memos[folder][name] = (file.size, file.stamp, found)
+                        unsaved.add(folder)
+                show(done)
+                if time.monotonic() > save_at:
+                    save()
+                    save_at = time.monotonic() + SAVE_EVERY_S
+    finally:
+        save()
+    raise_for([answers[file.path] for file in new if isinstance(answers[file.path], CorpusError)])
+    return [answers[file.path] for file in files]
+
+
+def _ask(answer: Callable[[File], R], files: list[File]) -> list[R | CorpusError]:
+    found: list[R | CorpusError] = []
     for file in files:
         try:
-            now, status = time.time(), file.stat()
-            stamp = f"{file} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            hashes.append(known.get(stamp) or _hash(file))
-        except OSError as error:
-            raise CorpusError(f"cannot read {file}: {error.strerror}") from None
-        if now - status.st_ctime > SETTLED_S:
-            settled[stamp] = hashes[-1]
-    if settled != known:
-        with suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(memo, memo.with_suffix(f".{secrets.token_hex(4)}.draft")) as draft:
-                draft.write_text(json.dumps(settled))
-    return hashes
+            found.append(answer(file))
+        except CorpusError as error:
+            found.append(error)
+    return found
 
 
-def _hash(file: Path) -> str:
-    if not file.is_file():
-        raise CorpusError(f"{file} is not a regular file. Save its contents to one.")
+def with_contents(files: Sequence[File]) -> list[File]:
+    """Return the files with their `content`. A remote one is read only if its server gives no version."""
+    to_read = [file for file in files if not (file.stamp and remote.is_remote(file.path))]
+    hashes = dict(zip(to_read, recalled("hash", to_read, _hash, "Hashing"), strict=True))
+    return [file._replace(content=hashes.get(file) or digest([file.size, file.stamp])) for file in files]
+
+
+def content_hashes(paths: Sequence[Path]) -> list[str]:
+    """Hash each file's bytes, or recall the hash if the file has not been touched since."""
+    return [file.content for file in with_contents([look_at(str(path)) for path in paths])]
+
+
+def _hash(file: File) -> str:
     hasher = xxhash.xxh3_128()
-    with file.open("rb", buffering=0) as opened:
-        while block := opened.read(1 << 20):
-            hasher.update(block)
+    try:
+        with file.open() as opened:
+            while block := opened.read(1 << 20):
+                hasher.update(block)
+    except OSError as error:
+        raise CorpusError(f"cannot read {file}: {error.strerror or error}") from None
     return hasher.hexdigest()
 
 
-@remembered
-def corpus_hashes(files: Sequence[Path]) -> list[str]:
-    return content_hashes(files)
+_settled_hash = lru_cache(maxsize=64)(_hash)
+
+
+def check_unchanged(file: File) -> None:
+    """Raise `CorpusError` unless a file still holds what it did when it was listed."""
+    now = look_at(file.path)
+    if not (now.stamp and (now.size, now.stamp) == (file.size, file.stamp)):
+        is_versioned = now.stamp and remote.is_remote(file.path)
+        if is_versioned or (_settled_hash if now.stamp else _hash)(now) != file.content:
+            raise CorpusError(f"{file} has changed since this job first looked at it. Start again.")
+    if file.idx:
+        check_unchanged(file.idx)

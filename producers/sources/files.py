@@ -1,93 +1,61 @@
-"""From a `corpus` setting to files in an order that does not depend on the filesystem."""
+"""From a `corpus` setting to files, in an order that does not depend on the filesystem."""
 
 import glob
-import hashlib
-import http.client
 import logging
 import os
-import re
-import urllib.request
-from collections.abc import Callable, Iterable, Mapping
+import urllib.parse
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, ValidationInfo
 
-from ...common.config import BUNDLED, folder_of, locate, suggest
+from ...common.config import folder_of, locate, suggest
 from ...common.errors import CorpusError
+from ...common.format.stream import digest
 from ..fingerprint import NOT_CONTENT
-from .cache import cached
-from .contents import files_under, remembered, walk
-from .readers import KINDS, extension_of
+from . import remote
+from .contents import File, files_under, is_shown, look_at, remembered, walk, with_contents
+from .named import NAMES, named_file
+from .readers import Reading
+from .sharing import raise_for
+from .sorting import CARD, sort_out
 
 log = logging.getLogger("batchspool")
 
-PYTHON_DOCS = "python_docs"
-DOWNLOADS = {
-    "tinyshakespeare": (
-        "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
-        "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
-    )
-}
-EXAMPLE_CHATS = "example_chats"
-NAMES = (PYTHON_DOCS, EXAMPLE_CHATS, *DOWNLOADS)
-MAX_DOWNLOAD_BYTES = 1 << 26
-
-
-def named_file(name: str) -> Path:
-    """Return a named corpus as a file, fetching it into the cache the first time."""
-    if name == EXAMPLE_CHATS:
-        return BUNDLED / f"{name}.jsonl"
-    if name == PYTHON_DOCS:
-        from pydoc_data.topics import topics
-
-        text = "\n".join(topics[key] for key in sorted(topics)).encode()
-        return _store(name, hashlib.sha256(text).hexdigest(), lambda: text)
-    url, sha256 = DOWNLOADS[name]
-    return _store(name, sha256, lambda: _download(url, sha256))
-
-
-def _store(name: str, sha256: str, fetch: Callable[[], bytes]) -> Path:
-    file = f"{name}.txt"
-
-    def sound(folder: Path) -> bool:
-        path = folder / file
-        return path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == sha256
-
-    def build(folder: Path) -> None:
-        (folder / file).write_bytes(fetch())
-
-    return cached(f"text-{sha256[:32]}", build, sound) / file
-
-
-def _download(url: str, sha256: str) -> bytes:
-    log.info("Downloading %s", url)
-    advice = "Fetch it another way and give its path as the corpus."
-    try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            data: bytes = response.read(MAX_DOWNLOAD_BYTES)
-    except (OSError, http.client.HTTPException) as error:
-        raise CorpusError(f"cannot download {url}: {error}. {advice}") from None
-    if (found := hashlib.sha256(data).hexdigest()) != sha256:
-        raise CorpusError(f"{url} has SHA-256 {found}, not the expected {sha256}. {advice}")
-    return data
-
-
-_DESCRIPTION = re.compile(
-    r"(?i:(readme|licen[cs]e|copying)([-_.].*)?"
-    r"|(notice|citation|changelog|datasheet|data(set)?[-_]?card|(md5|sha[0-9]+)sums)(\.\w+)?"
-    r"|_success|.*\.(md5|sha[0-9]+))|[A-Z][-A-Z_]+\.(md|rst)"
-)
-_JSON_DESCRIPTION = re.compile(r"(dataset_infos?|dataset_dict|dataset-metadata|croissant)\.json")
-_SCRIPTS = (".py", ".sh", ".ipynb", ".yaml", ".yml")
-MAX_SCRIPTS = 5
-
 
 class Listing(NamedTuple):
-    files: list[Path]
-    left_out: list[Path]
+    """The files of a corpus."""
+
+    listed: dict[str, list[File]]
+    """Of each split that has its own. It includes a `CARD`, which counts in the fingerprint alone."""
+    left_out: list[str]
     """A data set's descriptions of itself, and links to what is listed already."""
+    binary: list[str]
+
+    @property
+    def files(self) -> dict[str, list[File]]:
+        return {split: [file for file in own if file.kind != CARD] for split, own in self.listed.items()}
+
+    def content_of(self, split: str) -> str:
+        """Return what stands for a split's files in a stream's settings."""
+        own = self.listed[split]
+        kinds = ["text" if file.kind == CARD else file.kind for file in own]
+        indexes = [file.idx.content for file in own if file.idx and file.kind == "megatron"]
+        return f"content {digest([kinds, [file.content for file in own] + indexes])}"
+
+    def report(self) -> None:
+        """Log what is not trained on."""
+        cards = [file.path for own in self.listed.values() for file in own if file.kind == CARD]
+        for label, paths in {
+            "Left out, as describing the data or leading to it a second time": self.left_out + cards,
+            f"Skipped {len(self.binary):,} binary file{'s' * (len(self.binary) != 1)}": self.binary,
+        }.items():
+            if paths:
+                more = f" and {len(paths) - 3:,} more" * (len(paths) > 3)
+                log.info("%s: %s", label, ", ".join(paths[:3]) + more)
 
 
 def _matches(pattern: Path, repeats: set[Path]) -> list[Path]:
@@ -114,11 +82,16 @@ def anchor(sources: Any, folder: Path | None) -> Any:
     for source in sources if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]:
         if not isinstance(source, str | Path | int):
             raise ValueError(f"{source} was not read as a name. Put it in quotes.")
-        if source not in NAMES:
+        if isinstance(source, str) and source.startswith("file://"):
+            plain = source.removeprefix("file://").removeprefix("localhost")
+            source = plain if os.path.exists(plain) else urllib.parse.unquote(plain)
+        if source not in NAMES and not remote.is_remote(str(source)):
             if not str(source).strip():
                 raise ValueError("a path cannot be empty")
             path = Path(str(source)).expanduser()
-            beside = folder is not None and _matches(folder / path, set())
+            beside = folder is not None and (
+                _matches(folder / path, set()) or os.path.exists(f"{folder / path}.idx")
+            )
             source = str(folder / path if folder and beside else locate(path, None))
         anchored.append(source)
     return anchored
@@ -133,62 +106,64 @@ Sources = Annotated[tuple[str, ...], BeforeValidator(_anchor_setting), NOT_CONTE
 SomeSources = Annotated[Sources, Field(min_length=1)]
 
 
-def list_files(sources: Iterable[str], chosen_format: str = "auto") -> Listing:
-    """Return each file once, however many paths lead to it, in the order of `sources` and then by name."""
-    files: dict[str, Path] = {}
-    left_out: set[Path] = set()
-    real_folder = cache(os.path.realpath)
-    for source in sources:
-        matches = [named_file(source)] if source in NAMES else _matches(Path(source), left_out)
-        if not matches:
-            hint = suggest(Path(source).name, list(NAMES))
-            hint = hint if hint.endswith("?") else "Give a file, a directory or a glob."
-            raise CorpusError(f"corpus {source} does not exist. {hint}")
-        found = [file for match in matches for file in files_under(match, left_out)]
-        if not found:
+def _find(source: str, repeats: set[Path], errors: list[CorpusError]) -> list[File]:
+    """Return all that one source names. Megatron's files may be named by what comes before `.bin`."""
+    if remote.is_remote(source):
+        files = [File(*found) for found in remote.find(source, is_shown)]
+    else:
+        matches = [named_file(source)] if source in NAMES else _matches(Path(source), repeats)
+        files, paths = [], [path for match in matches for path in files_under(match, repeats)]
+        if matches and not paths:
             raise CorpusError(f"corpus {source} holds no files, apart from hidden ones")
-        descriptions = _descriptions(found, chosen_format)
-        for file in found:
-            folder, name = os.path.split(file)
-            real = os.path.realpath(file) if file.is_symlink() else os.path.join(real_folder(folder), name)
-            if file in descriptions or files.setdefault(real, file) != file:
-                left_out.add(file)
-    return Listing(list(files.values()), sorted(left_out))
-
-
-def _descriptions(files: list[Path], chosen_format: str) -> set[Path]:
-    """Return the files that only describe a data set. Among plain text files, a README is text too."""
-    records = {file for file in files if extension_of(file)[0] in KINDS}
-    named = {
-        file
-        for file in files
-        if (_JSON_DESCRIPTION if file in records else _DESCRIPTION).fullmatch(file.name)
-    }
-    others = set(files) - records - named
-    if chosen_format == "text" or not (records - named or (chosen_format == "jsonl" and others)):
-        return set()
-    # A few scripts, with no other text beside them, load or made the data set.
-    are_scripts = len(others) <= MAX_SCRIPTS and all(file.suffix in _SCRIPTS for file in others)
-    return named | others if are_scripts else named
+        for path in paths:
+            try:
+                files.append(look_at(str(path)))
+            except CorpusError as error:
+                errors.append(error)
+        if paths:
+            return files
+    if not files:
+        with suppress(CorpusError):
+            return [look_at(f"{source}.bin"), look_at(f"{source}.idx")]
+        hint = suggest(os.path.basename(source), list(NAMES))
+        hint = hint if hint.endswith("?") else "Give a file, a directory or a glob."
+        raise CorpusError(f"corpus {source} does not exist. {hint}")
+    return files
 
 
 @remembered
-def split_files(
-    sources: Mapping[str, Iterable[str]], chosen_format: str = "auto"
-) -> tuple[dict[str, list[Path]], list[Path]]:
-    """Return the files of each split, and those left out. A file that another split has is not in train."""
-    listings = {split: list_files(own, chosen_format) for split, own in sources.items()}
-    files = {split: found for split, (found, _) in listings.items()}
-    if held_out := {file.resolve() for split in files.keys() - {"train"} for file in files[split]}:
-        files["train"] = [file for file in files["train"] if file.resolve() not in held_out]
-        if not files["train"]:
-            setting = "val_corpus" if files.get("val") else "splits"
+def list_files(sources: Mapping[str, Iterable[str]], reading: Reading) -> Listing:
+    """Return each split's files with their kind and content, in the order of its sources and then by name.
+
+    A file is listed once however many paths lead to it, and one that another split has is not in train.
+    """
+    repeats, left_out, binary, errors = set[Path](), set[str](), set[str](), list[CorpusError]()
+    real_folder = cache(os.path.realpath)
+    by_place: dict[str, dict[str, File]] = {split: {} for split in sources}
+
+    def place_of(path: str) -> str:
+        if remote.is_remote(path):
+            return path
+        folder, name = os.path.split(path)
+        return os.path.realpath(path) if os.path.islink(path) else os.path.join(real_folder(folder), name)
+
+    for split, own in sources.items():
+        for source in own:
+            try:
+                kept, described, skipped = sort_out(_find(source, repeats, errors), reading)
+            except CorpusError as error:
+                errors.append(error)
+                continue
+            left_out.update(described)
+            binary.update(skipped)
+            for file in kept:
+                if by_place[split].setdefault(place_of(file.path), file).path != file.path:
+                    left_out.add(file.path)
+    raise_for(errors)
+    if held_out := {place for split in sources.keys() - {"train"} for place in by_place[split]}:
+        by_place["train"] = {at: file for at, file in by_place["train"].items() if at not in held_out}
+        if all(file.kind == CARD for file in by_place["train"].values()):
+            setting = "val_corpus" if by_place.get("val") else "splits"
             raise CorpusError(f"{setting} names every file of corpus, so none is left to train on")
-    return files, [path for _, left_out in listings.values() for path in left_out]
-
-
-def report_left_out(paths: list[Path]) -> None:
-    if paths:
-        more = f" and {len(paths) - 3:,} more" * (len(paths) > 3)
-        names = ", ".join(map(str, paths[:3])) + more
-        log.info("Left out, as describing the data or leading to it a second time: %s", names)
+    listed = {split: with_contents(list(own.values())) for split, own in by_place.items()}
+    return Listing(listed, sorted(left_out.union(map(str, repeats))), sorted(binary))

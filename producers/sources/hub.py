@@ -7,6 +7,8 @@ load different tokenizers from the same files, so the cache goes by what was loa
 import json
 import logging
 import shutil
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ from ...common.errors import ConfigError
 from ...common.extras import require, versions
 from ...common.filesystem import cache_root
 from ...common.format.stream import digest
-from .cache import cached
+from .cache import StoreWriter, cached, open_store
 from .contents import content_hashes
+from .text import Vocabulary
 
 log = logging.getLogger("batchspool")
 
@@ -44,12 +47,19 @@ _USUAL_NAMES = {
 }
 
 
+_SAMPLES = (
+    "It's 1234567.89, they'LL say:  x_y = f(a[0]) // 20%!\n\n\tEnd \r\n",
+    " Café cafe\u0301 ﬁ Ａ² naïve\u00a0Straße — Привет, 你好。 नमस्ते مرحبا ٣٤ 😀\u200b",
+)
+"""Part of a tokenizer's hash, and so of saved states: never change them."""
+
+
 def tokenizer_path(name: str, revision: str = "") -> Path:
     """Return the tokenizer's folder or file. A hub name is fetched once, and then never changes."""
     path = Path(name)
     if not path.is_absolute():
         folder = f"tokenizer-{digest([name, revision])}"
-        return cached(folder, lambda draft: _fetch(name, revision, draft), lambda done: bool(_files(done)))
+        return cached(folder, lambda draft: _fetch(name, revision, draft), _is_as_fetched)
     if path.name == "tokenizer.json" and path.with_name("tokenizer_config.json").is_file():
         return path.parent
     if not _files(path):
@@ -65,25 +75,22 @@ def files_hash(path: Path, *, format_1: bool = False) -> str:
     return digest([*(hashes[file] for file in counted), *more])
 
 
-def loaded_hash(path: Path) -> str:
-    """Hash the tokenizer that the installed libraries load. That is remembered, since loading is slow."""
+def as_loaded(path: Path) -> tuple[str, Vocabulary]:
+    """Return a hash of the tokenizer that the installed libraries load, and its vocabulary.
 
-    def build(folder: Path) -> None:
+    These are cached, since transformers takes seconds to import and `tokenizers` alone can do the rest.
+    """
+
+    def build(out: StoreWriter) -> dict[str, Any]:
         tokenizer = load_tokenizer(path)
         special = {role: str(token) for role, token in tokenizer.special_tokens_map.items()}
-        parts = [
-            tokenizer.backend_tokenizer.to_str(),
-            special,
-            tokenizer.chat_template,
-            releases["tokenizers"],
-        ]
-        (folder / "hash").write_text(digest(parts))
-
-    def sound(folder: Path) -> bool:
-        return (folder / "hash").is_file() and (folder / "hash").stat().st_size == 32
+        vocabulary = vocabulary_of(tokenizer)
+        parts = [vocabulary.codec["tokenizer_json"], special, tokenizer.chat_template]
+        return {"hash": digest([*parts, releases["tokenizers"]]), "vocabulary": asdict(vocabulary)}
 
     releases = versions("transformers", "tokenizers")
-    return (cached(f"loaded-{digest([files_hash(path), releases])}", build, sound) / "hash").read_text()
+    facts = open_store("loaded", [files_hash(path), releases], build).facts
+    return facts["hash"], Vocabulary(**facts["vocabulary"])
 
 
 def load_tokenizer(path: Path) -> Any:
@@ -126,6 +133,29 @@ def load_tokenizer(path: Path) -> Any:
     return tokenizer
 
 
+def vocabulary_of(tokenizer: Any) -> Vocabulary:
+    """Describe a transformers tokenizer."""
+    backend = tokenizer.backend_tokenizer
+    eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    roles = {"mask": tokenizer.mask_token_id, "pad": tokenizer.pad_token_id, "eos": eos}
+    if roles["pad"] == eos:  # Padding must not be mistaken for the end of a document.
+        del roles["pad"]
+    ids = {role: token for role, token in roles.items() if token is not None}
+    vocabulary = backend.get_vocab()
+    known = set(vocabulary.values())
+    size = max(known) + 1
+    special = {n for n, token in backend.get_added_tokens_decoder().items() if token.special}
+    special |= {*tokenizer.all_special_ids, *ids.values()} | (set(range(size)) - known)
+    samples = []
+    for word in [*_SAMPLES, *" ".join(_SAMPLES).split()]:
+        with suppress(Exception):  # One with no unknown token raises on what it does not know.
+            samples.append(backend.encode(word, add_special_tokens=False).ids)
+    # By what it does, since releases of the libraries write the same tokenizer down differently.
+    behaviour = digest([vocabulary, ids, samples])
+    codec = {"tokenizer": "huggingface", "tokenizer_json": backend.to_str(), "tokenizer_hash": behaviour}
+    return Vocabulary(size, ids, sorted(special), codec)
+
+
 def _files(path: Path, *, format_1: bool = False) -> list[Path]:
     if path.is_file():
         return [path]
@@ -158,3 +188,12 @@ def _fetch(name: str, revision: str, folder: Path) -> None:
     for root, file in [*((earlier, f) for f in kept), *((snapshot, f) for f in files if f not in replaced)]:
         (copy := folder / file.relative_to(root)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
+    (folder / "checksum").write_text(files_hash(folder))
+
+
+def _is_as_fetched(folder: Path) -> bool:
+    """An earlier release wrote no checksum, and its copy is kept in case the hub has changed since."""
+    checksum = folder / "checksum"
+    return bool(_files(folder)) and (
+        not checksum.exists() or checksum.read_bytes() == files_hash(folder).encode()
+    )

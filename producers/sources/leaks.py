@@ -6,7 +6,8 @@ file was cut from the training file. Shorter passages that documents share, such
 The search reads each split once, and its result is cached.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +16,8 @@ from numpy.typing import NDArray
 
 from ...common.errors import CorpusError
 from ...common.kernels import kernel
-from ...common.protocol.directory import SPLITS
 from .cache import StoreWriter, open_store
+from .view import View, chunks
 
 Spans = NDArray[np.int64]
 """(count, 2): where each starts and stops in the tokens."""
@@ -27,6 +28,8 @@ EDGE = 8
 """Tokens at each end of it that need not match, since they merge with their neighbours."""
 VERY_LONG = 2048
 """A stretch of this many tokens is more than boilerplate."""
+SCANNED_TOKENS = 1 << 24
+"""Train is searched this much at a time, or else one document."""
 ANCHOR = (LONG - 2 * EDGE) // 2
 """Validation is indexed in pieces of this size, so that every stretch that counts holds a whole one."""
 _BASE = np.uint64(0x9E3779B97F4A7C15)
@@ -34,19 +37,10 @@ _NO_SPANS: Spans = np.zeros((0, 2), np.int64)
 
 
 class Documents(NamedTuple):
-    """A prepared corpus, as far as leaks are concerned."""
+    """A prepared corpus, as far as leaks are concerned. Every split but train counts as validation."""
 
-    name: str
-    """Of its cache entry."""
-    tokens: NDArray[Any]
-    spans: Mapping[str, Spans]
-    """Each split's documents, in order."""
-    separator: int | None = None
-    has_val_corpus: bool = False
-    is_cut: bool = False
-    """It is one document, whose end is for validation."""
-    divisible: bool = True
-    """Part of a document can be left out, which a chat does not allow."""
+    view: View
+    has_val_corpus: bool
 
 
 class Leak(NamedTuple):
@@ -81,21 +75,24 @@ def find_leaks(corpora: Sequence[Documents], names: Sequence[str] = ("the corpus
 
     def build(out: StoreWriter) -> dict[str, Any]:
         counts = []
-        for number, (corpus, spans) in enumerate(zip(corpora, _search(corpora), strict=True)):
-            lost = {split: np.diff(covered_before(spans, corpus.spans[split])) for split in SPLITS}
-            for split in SPLITS:
-                if 0 < lost[split].sum() == np.diff(corpus.spans[split]).sum():
-                    other = "validation" if split == "train" else "training"
+        for number, ((view, _), spans) in enumerate(zip(corpora, _search(corpora), strict=True)):
+            train = view.parts["train"]
+            edges = np.array([0, view.documents[train.stop], view.documents[-1]])
+            lost = np.diff(covered_before(spans, edges))
+            for n, (split, other) in enumerate([("train", "validation"), ("val", "training")]):
+                if 0 < lost[n] == edges[n + 1] - edges[n]:
                     raise CorpusError(
                         f"all the {split} text of {names[number]} is also {other} text, so none is left. "
                         "Name other text in val_corpus or splits, or leave them out."
                     )
             out.append(str(number), spans, np.int64)
-            counts.append({"documents": int((lost["train"] > 0).sum()), "tokens": int(lost["train"].sum())})
+            shares = (np.diff(covered_before(spans, _spans(view, own))) for own in chunks(train))
+            touched = sum(int(np.count_nonzero(share)) for share in shares) if len(spans) else 0
+            counts.append({"documents": touched, "tokens": int(lost[0])})
         return {"counts": counts}
 
-    store = open_store("leaks", [corpus.name for corpus in corpora], [], build)
-    return [Leak(store.arrays[str(n)].reshape(-1, 2), c) for n, c in enumerate(store.facts["counts"])]
+    store = open_store("leaks", [corpus.view.name for corpus in corpora], build)
+    return [Leak(np.array(store[str(n)]).reshape(-1, 2), c) for n, c in enumerate(store.facts["counts"])]
 
 
 def covered_before(spans: Spans, offsets: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -106,52 +103,55 @@ def covered_before(spans: Spans, offsets: NDArray[np.int64]) -> NDArray[np.int64
     return np.asarray(totals[begun] - beyond)
 
 
+def _spans(view: View, documents: range) -> Spans:
+    offsets = view.documents[documents.start : documents.stop + 1]
+    return np.stack([offsets[:-1], offsets[1:]], 1)
+
+
+def _train_with(view: View, wanted: NDArray[np.uint64]) -> Spans:
+    """Return the documents of train that have one of these sorted hashes."""
+    found = [_NO_SPANS]
+    for own in chunks(view.parts["train"]) if len(wanted) else ():
+        hashes = view.hashes(own)
+        found.append(_spans(view, own)[wanted[np.searchsorted(wanted[:-1], hashes)] == hashes])
+    return np.concatenate(found)
+
+
 def _search(corpora: Sequence[Documents]) -> list[Spans]:
-    found: list[list[Spans]] = [[_NO_SPANS] for _ in corpora]
-    spans = [dict(corpus.spans) for corpus in corpora]
-    hashes = [{split: _hashes(corpus, corpus.spans[split]) for split in SPLITS} for corpus in corpora]
+    views = [corpus.view for corpus in corpora]
+    found: list[list[Spans]] = [[_NO_SPANS] for _ in views]
+    others = [range(view.parts["train"].stop, len(view.documents) - 1) for view in views]
+    val = [_spans(view, own) for view, own in zip(views, others, strict=True)]
+    hashes = [view.hashes(own) for view, own in zip(views, others, strict=True)]
 
     # A corpus of one document divides it between the splits. So does every other corpus that has it.
-    wholes = {
-        n: _hashes(c, np.array([[0, c.spans["val"][0, 1]]]))[0] for n, c in enumerate(corpora) if c.is_cut
-    }
+    wholes = {n: view.hash_of(0, val[n][0, 1]) for n, view in enumerate(views) if view.facts["is_cut"]}
     for whole in set(wholes.values()):
-        cut = min(corpora[n].spans["val"][0, 0] for n in wholes if wholes[n] == whole)
-        for n, corpus in enumerate(corpora):
+        cut = min(val[n][0, 0] for n in wholes if wholes[n] == whole)
+        for n, view in enumerate(views):
             if wholes.get(n) == whole:
-                found[n].append(np.array([[cut, corpus.spans["val"][0, 0]]]))
+                found[n].append(np.array([[cut, val[n][0, 0]]]))
                 continue
-            train, val = (np.flatnonzero(hashes[n][split] == whole) for split in SPLITS)
-            found[n].append(spans[n]["train"][train] + [cut, 0])
-            found[n].append(spans[n]["val"][val, :1] + [0, cut])
-            spans[n]["val"] = spans[n]["val"].copy()
-            spans[n]["val"][val, 0] += cut
-            hashes[n]["val"][val] = _hashes(corpus, spans[n]["val"][val])
+            found[n].append(np.add(_train_with(view, np.array([whole], np.uint64)), [cut, 0]))
+            for same in np.flatnonzero(hashes[n] == whole):
+                found[n].append(np.array([[val[n][same, 0], val[n][same, 0] + cut]]))
+                val[n][same, 0] += cut
+                hashes[n][same] = view.hash_of(*val[n][same])
 
-    held_out = np.concatenate([own["val"] for own in hashes])
-    for n, corpus in enumerate(corpora):
-        train = spans[n]["train"]
-        found[n].append(train[np.isin(hashes[n]["train"], held_out)])
-        for m, other in enumerate(corpora):
-            # A split that `val_fraction` made has whole documents, and is taken as it is.
-            if corpus.divisible and (other.name != corpus.name or corpus.has_val_corpus):
-                found[n].append(_shared(other.tokens, spans[m]["val"], corpus.tokens, train))
-    return [_sparing_ends(_merged(np.concatenate(own)), c) for own, c in zip(found, corpora, strict=True)]
-
-
-def hashes_of(
-    tokens: NDArray[Any], starts: NDArray[np.int64], stops: NDArray[np.int64]
-) -> NDArray[np.uint64]:
-    """Hash each `tokens[starts[i]:stops[i]]`."""
-    data = tokens.data
-    hashes = (xxhash.xxh3_64_intdigest(data[a:b]) for a, b in zip(starts.data, stops.data, strict=True))
-    return np.fromiter(hashes, np.uint64, len(starts))
-
-
-def _hashes(corpus: Documents, spans: Spans) -> NDArray[np.uint64]:
-    """A document is the same with and without a separator at its end."""
-    stops = spans[:, 1] - (corpus.tokens[spans[:, 1] - 1] == corpus.separator)
-    return hashes_of(corpus.tokens, spans[:, 0], stops)
+    held_out = np.sort(np.concatenate(hashes))
+    for n, view in enumerate(views):
+        found[n].append(_train_with(view, held_out))
+    for other, spans in zip(views, val, strict=True):
+        # A split that `val_fraction` made has whole documents, and is taken as it is. A chat is never cut.
+        searched = [
+            n
+            for n, (view, has_val_corpus) in enumerate(corpora)
+            if not view.has_flags and (other.name != view.name or has_val_corpus)
+        ]
+        if searched and len(spans) and (scan := _scanner(other, spans)):
+            for n in searched:
+                found[n] += _shared(scan, views[n])
+    return [_sparing_ends(_merged(np.concatenate(own)), v) for own, v in zip(found, views, strict=True)]
 
 
 def _merged(spans: Spans) -> Spans:
@@ -161,21 +161,41 @@ def _merged(spans: Spans) -> Spans:
     return np.stack([np.append(starts[:1], starts[1:][apart]), np.append(stops[:-1][apart], stops[-1:])], 1)
 
 
-def _sparing_ends(spans: Spans, corpus: Documents) -> Spans:
+def _sparing_ends(spans: Spans, view: View) -> Spans:
     """A document that loses its end keeps its separator."""
-    starts = np.concatenate([corpus.spans[split][:, 0] for split in SPLITS])
-    spans[:, 1] -= ~np.isin(spans[:, 0], starts) & (corpus.tokens[spans[:, 1] - 1] == corpus.separator)
+    is_start = view.documents[np.searchsorted(view.documents, spans[:, 0])] == spans[:, 0]
+    lasts = view.read(spans[:, 1] - 1, np.ones(len(spans), np.int64))[0]
+    spans[:, 1] -= ~is_start & (lasts == view.separator)
     return spans
 
 
-def _shared(val_tokens: NDArray[Any], val: Spans, tokens: NDArray[Any], train: Spans) -> Spans:
-    """Return the stretches of the `train` documents that leak a stretch of the `val` ones."""
-    anchors, places = _anchors(val_tokens, np.array(val))
+Scan = Callable[[NDArray[Any], Spans], list[tuple[int, int]]]
+
+
+def _scanner(view: View, val: Spans) -> Scan | None:
+    """Index the `val` documents, for finding them in any tokens. None if all are too short to count."""
+    if (np.diff(val) < ANCHOR).all():
+        return None
+    tokens = view.for_now(val[0, 0], val[-1, 1])
+    anchors, places = _anchors(tokens, val - val[0, 0])
     order = np.argsort(anchors, kind="stable")
     # Two places are enough for a piece that recurs. All of them would make boilerplate cost its square.
     order = np.concatenate([order[:2], order[2:][anchors[order[2:]] != anchors[order[:-2]]]])
-    found = _scan(val_tokens, anchors[order], places[order], tokens, np.array(train)) if len(order) else []
-    return np.array(found, np.int64).reshape(-1, 2)
+    bits = max(16, (16 * len(order) - 1).bit_length())
+    is_anchor = np.zeros(1 << bits, np.bool_)
+    is_anchor[anchors >> np.uint64(64 - bits)] = True
+    return partial(_scan, tokens, anchors[order], places[order], is_anchor, np.uint64(64 - bits))
+
+
+def _shared(scan: Scan, view: View) -> Iterator[Spans]:
+    """Yield the stretches of train's documents that leak a stretch of the indexed ones."""
+    first, end = 0, view.parts["train"].stop
+    while first < end:
+        start = view.documents[first]
+        last = int(np.searchsorted(view.documents, start + SCANNED_TOKENS, "right")) - 1
+        own = range(first, first := min(max(last, first + 1), end))
+        found = scan(view.for_now(start, view.documents[first]), _spans(view, own) - start)
+        yield np.array(found, np.int64).reshape(-1, 2) + start
 
 
 @kernel
@@ -197,16 +217,12 @@ def _scan(
     val_tokens: NDArray[Any],
     anchors: NDArray[np.uint64],
     places: NDArray[np.int64],
+    is_anchor: NDArray[np.bool_],
+    shift: np.uint64,
     tokens: NDArray[Any],
     train: Spans,
 ) -> list[tuple[int, int]]:
     """Roll a hash over each document (Rabin-Karp), and follow each match as far as it goes both ways."""
-    bits = 16
-    while 1 << bits < 16 * len(anchors):
-        bits += 1
-    shift, is_anchor = np.uint64(64 - bits), np.zeros(1 << bits, np.bool_)
-    for anchor in anchors:
-        is_anchor[anchor >> shift] = True
     leaving = np.uint64(1)
     for _ in range(ANCHOR):
         leaving *= _BASE

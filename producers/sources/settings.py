@@ -2,7 +2,7 @@
 
 import codecs
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, cast
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -11,9 +11,11 @@ from ...common.format.memory import MAX_FILE_BYTES
 from ...common.protocol.directory import SPLITS, check_split
 from ..base import DataProviderBase
 from ..fingerprint import NOT_CONTENT
-from .files import PYTHON_DOCS, SomeSources, Sources
-from .hub import files_hash, loaded_hash, tokenizer_path
+from .files import Listing, SomeSources, Sources, list_files
+from .hub import as_loaded, files_hash, tokenizer_path
 from .leaks import Leak
+from .named import PYTHON_DOCS
+from .readers import Reading
 
 OWN_TOKENIZERS = ("chars", "bytes")
 
@@ -22,7 +24,7 @@ class FileSettings(DataProviderBase.Config):
     """What every provider that reads files has."""
 
     corpus: SomeSources = Field(
-        (PYTHON_DOCS,), description="A name, a file, a directory, a glob, or a list of them."
+        (PYTHON_DOCS,), description="A name, a file, a directory, a glob, an address, or a list of them."
     )
     val_corpus: Sources = Field((), description="A separate corpus for validation.")
     val_fraction: float = Field(
@@ -37,7 +39,7 @@ class FileSettings(DataProviderBase.Config):
     tokenizer_revision: Annotated[str, NOT_CONTENT] = Field(
         "", description="A commit, tag or branch of a tokenizer on the hub. By default, its main branch."
     )
-    encoding: str = Field("utf-8", description="Of text and JSON files.")
+    encoding: str = Field("utf-8", description="Of text, JSON and CSV files.")
 
     _leak: Leak | None = None
     """Set by a mixture, whose sources must also keep clear of each other's validation text."""
@@ -99,8 +101,11 @@ class FileSettings(DataProviderBase.Config):
         return 0 if self.val_corpus else self.val_fraction
 
     @property
-    def file_format(self) -> str:
-        return "auto"
+    def reading(self) -> Reading:
+        return Reading(encoding=self.encoding)
+
+    def list_files(self) -> Listing:
+        return list_files(self.split_sources, self.reading)
 
     @property
     def tokenizer_path(self) -> Path:
@@ -114,7 +119,13 @@ class FileSettings(DataProviderBase.Config):
 
     def tokenizer_as_loaded(self) -> str:
         """Return what stands for it in the key of a cache entry."""
-        return self.tokenizer if self.tokenizer in OWN_TOKENIZERS else loaded_hash(self.tokenizer_path)
+        return self.tokenizer if self.tokenizer in OWN_TOKENIZERS else as_loaded(self.tokenizer_path)[0]
+
+    @classmethod
+    def plain_copy(cls, config: Any) -> Self:
+        """Return a subclass's settings as this class, which a worker on another machine can import."""
+        copy: Any = cls.model_construct(**{name: getattr(config, name) for name in cls.model_fields})
+        return cast(Self, copy)
 
     def without(self, leak: Leak) -> Self:
         """Return these settings for a provider that is to leave `leak` out of its corpus."""
@@ -125,7 +136,9 @@ class FileSettings(DataProviderBase.Config):
 
 class CorpusSettings(FileSettings):
     alphabet: str = Field("", description="Characters that `chars` knows even if the corpus lacks them.")
-    text_field: str = Field("text", description="The field that holds the text, in JSON and Parquet.")
+    text_field: str = Field(
+        "text", description="The field or column that holds a record's text, or its token ids."
+    )
     corpus_format: Literal["auto", "text", "jsonl"] = Field(
         "auto", description="How to read the files. `auto` goes by their extensions."
     )
@@ -137,8 +150,9 @@ class CorpusSettings(FileSettings):
     )
 
     @property
-    def file_format(self) -> str:
-        return self.corpus_format
+    def reading(self) -> Reading:
+        takes_ids = bool(self.vocab_size) or self.tokenizer != "chars"
+        return Reading(self.corpus_format, self.encoding, self.text_field, takes_ids)
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> Self:

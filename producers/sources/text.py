@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,16 +64,45 @@ def _runs(ids: list[int]) -> NDArray[np.int64]:
     return np.array([(run[0], len(run)) for run in runs if len(run)], np.int64).reshape(-1, 2)
 
 
-@dataclass(frozen=True)
-class Text:
-    """One split of a corpus. Its arrays are read-only, and usually mapped from the cache."""
+class Excerpt(NamedTuple):
+    """Arrays that hold some stretches of a text."""
 
     tokens: NDArray[Any]
-    """All its ids as one run."""
-    documents: NDArray[np.int64]
-    """Where each document starts in `tokens`, and then where the last one ends."""
-    vocabulary: Vocabulary
-    lines: NDArray[np.int64] | None = None
-    """The same for lines, if the provider aligns to them."""
-    trainable: NDArray[np.bool_] | None = None
-    """For each token, whether it may carry a loss, as the replies in chats do. None means that all may."""
+    trainable: NDArray[np.bool_] | None
+    starts: NDArray[np.int64]
+    """Where each stretch is in them."""
+
+
+class Text:
+    """One split of a corpus, or any other run of ids. `len(text)` counts its tokens.
+
+    Args:
+        tokens: All its ids as one run.
+        documents: Where each document starts in `tokens`, and then where the last one ends.
+        lines: The same for lines, if the provider aligns to them.
+        trainable: For each token, whether it may carry a loss, as replies in chats do. By default all may.
+    """
+
+    def __init__(
+        self,
+        tokens: NDArray[Any],
+        documents: NDArray[np.int64],
+        vocabulary: Vocabulary,
+        lines: NDArray[np.int64] | None = None,
+        trainable: NDArray[np.bool_] | None = None,
+    ) -> None:
+        self.tokens, self.documents, self.vocabulary = tokens, documents, vocabulary
+        self.lines, self.trainable = lines, trainable
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def excerpt(
+        self, starts: NDArray[np.int64], lengths: NDArray[np.int64], rows: NDArray[np.int64] | None = None
+    ) -> Excerpt:
+        """Return arrays that hold these stretches. This is how the steps read a text.
+
+        Args:
+            rows: The row that each stretch is for, in rising order. By default, one each.
+        """
+        return Excerpt(self.tokens, self.trainable, starts)

@@ -4,26 +4,19 @@ import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...common.errors import CorpusError
-from ...common.format.stream import digest
-from .hub import load_tokenizer
+from ...common.extras import require
+from .accelerator import Accelerator
 from .readers import MAX_RECORD_CHARS
 from .text import Vocabulary
 
 PIECE_CHARS = 1 << 15
 CONTEXT_CHARS = 64
-_SAMPLES = (
-    "It's 1234567.89, they'LL say:  x_y = f(a[0]) // 20%!\n\n\tEnd \r\n",
-    " Café cafe\u0301 ﬁ Ａ² naïve\u00a0Straße — Привет, 你好。 नमस्ते مرحبا ٣٤ 😀\u200b",
-)
-"""Part of a tokenizer's hash, and so of saved states: never change them."""
 
 
 class Encoded(NamedTuple):
@@ -36,6 +29,8 @@ class Tokenizer:
     vocabulary: Vocabulary
     separator: int | None = None
     """What goes between documents that are joined into one run."""
+    accelerator: Accelerator | None = None
+    """It becomes None if it is ever found to be wrong."""
 
     def divide(self, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
         """Yield a long text as (piece, skip), such that the pieces' tokens, each without its first
@@ -60,10 +55,9 @@ def code_points(text: str) -> NDArray[Any]:
 class Chars(Tokenizer):
     """The vocabulary is the corpus's sorted distinct characters."""
 
-    def __init__(self, texts: Iterable[str]) -> None:
+    def __init__(self, characters: str) -> None:
         seen = np.zeros(sys.maxunicode + 1, np.bool_)
-        for text in texts:
-            seen[code_points(text)] = True
+        seen[code_points(characters)] = True
         characters = "".join(map(chr, np.flatnonzero(seen).tolist()))
         codec = {"tokenizer": "chars", "characters": characters}
         self.vocabulary = Vocabulary(len(characters), {}, [], codec)
@@ -85,29 +79,6 @@ class Bytes(Tokenizer):
         return Encoded(np.frombuffer(b"".join(encoded), np.uint8), _lengths(encoded))
 
 
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
-    """Describe a transformers tokenizer."""
-    backend = tokenizer.backend_tokenizer
-    eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
-    roles = {"mask": tokenizer.mask_token_id, "pad": tokenizer.pad_token_id, "eos": eos}
-    if roles["pad"] == eos:  # Padding must not be mistaken for the end of a document.
-        del roles["pad"]
-    ids = {role: token for role, token in roles.items() if token is not None}
-    vocabulary = backend.get_vocab()
-    known = set(vocabulary.values())
-    size = max(known) + 1
-    special = {n for n, token in backend.get_added_tokens_decoder().items() if token.special}
-    special |= {*tokenizer.all_special_ids, *ids.values()} | (set(range(size)) - known)
-    samples = []
-    for word in [*_SAMPLES, *" ".join(_SAMPLES).split()]:
-        with suppress(Exception):  # One with no unknown token raises on what it does not know.
-            samples.append(backend.encode(word, add_special_tokens=False).ids)
-    # By what it does, since releases of the libraries write the same tokenizer down differently.
-    behaviour = digest([vocabulary, ids, samples])
-    codec = {"tokenizer": "huggingface", "tokenizer_json": backend.to_str(), "tokenizer_hash": behaviour}
-    return Vocabulary(size, ids, sorted(special), codec)
-
-
 def ids_of(encoding: Any) -> NDArray[np.uint32]:
     ids = encoding.ids
     return np.frombuffer(struct.pack(f"{len(ids)}I", *ids), np.uint32)  # Faster than np.array.
@@ -118,12 +89,12 @@ class Subwords(Tokenizer):
 
     _WORD_END = re.compile(r"(?<=\w)(?=\W)|(?<=\S)(?=\s)")
 
-    def __init__(self, path: Path) -> None:
-        tokenizer = load_tokenizer(path)
-        self.vocabulary = vocabulary_of(tokenizer)
-        self.separator = self.vocabulary.ids.get("eos")
-        self._backend = tokenizer.backend_tokenizer
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary, self.separator = vocabulary, vocabulary.ids.get("eos")
+        source = vocabulary.codec["tokenizer_json"]
+        self._backend = require("tokenizers", "hf").Tokenizer.from_str(source)
         self._backend.encode_special_tokens = True
+        self.accelerator = Accelerator.load(source, self._reference)
 
     def divide(self, chunks: Iterable[str]) -> Iterator[tuple[str, int]]:
         # Each piece repeats the end of the one before as context, so that a tokenizer that treats the
@@ -155,14 +126,23 @@ class Subwords(Tokenizer):
         return None
 
     def _ids(self, text: str) -> list[int]:
-        return list(self._backend.encode(text, add_special_tokens=False).ids)
+        return list(self._rows([text], is_checked=False)[0].tolist())
 
-    def encode(self, texts: Sequence[str], skips: Sequence[int]) -> Encoded:
+    def _reference(self, texts: Sequence[str]) -> list[NDArray[np.uint32]]:
         try:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:
             raise CorpusError(f"the tokenizer cannot encode this corpus: {error}") from None
-        rows = [ids_of(e)[skip:] for e, skip in zip(encodings, skips, strict=True)]
+        return list(map(ids_of, encodings))
+
+    def _rows(self, texts: Sequence[str], *, is_checked: bool = True) -> list[NDArray[np.uint32]]:
+        if (accelerator := self.accelerator) and (not is_checked or accelerator.agrees_on(texts)):
+            return accelerator.encode(texts)
+        self.accelerator = None
+        return self._reference(texts)
+
+    def encode(self, texts: Sequence[str], skips: Sequence[int]) -> Encoded:
+        rows = [row[skip:] if skip else row for row, skip in zip(self._rows(texts), skips, strict=True)]
         return Encoded(np.concatenate(rows, dtype=self.vocabulary.stored_dtype), _lengths(rows))
 
 

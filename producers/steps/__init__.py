@@ -5,7 +5,7 @@ them is exact:
 
     def sample_file(self, request):
         text, width = self.text_of(request.split), self.config.block_size
-        starts = width * steps.epoch_order(request, len(text.tokens) // width)
+        starts = width * steps.epoch_order(request, len(text) // width)
         rows = steps.cut_windows(text, starts, width)
         rows = steps.select(rows, steps.Fixed(mask_probability=0.15), request.rng, text.vocabulary)
         return {"x": steps.corrupt(rows, request.rng, text.vocabulary), "y": steps.label(rows)}

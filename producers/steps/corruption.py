@@ -40,7 +40,7 @@ def next_tokens(rows: Rows, text: Text) -> Ints:
     """Return the labels of a causal model for windows of `text`: each token's successor, or else -100."""
     if rows.origins is None:
         raise ProviderError("next_tokens needs rows that were cut from the text as windows")
-    starts = np.minimum(rows.origins + 1, len(text.tokens))
+    starts = np.minimum(rows.origins + 1, len(text))
     return cut_windows(text, starts, rows.tokens.shape[1], rows.lengths, IGNORE_INDEX).tokens
 
 

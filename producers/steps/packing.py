@@ -56,8 +56,16 @@ def pack(text: Text, plan: RowPlan, numbers: ArrayLike, pad_id: int = 0) -> Rows
         np.empty(shape, narrowest(0, plan.width - 1)),
     )
     lengths, trainable = np.empty(len(chosen), np.int64), np.empty(shape, np.bool_)
-    source = (text.documents, text.tokens, text.trainable)
-    _lay_out(tokens, lengths, trainable, positions, chosen, plan.firsts, plan.documents, *source, pad_id)
+    counts = plan.firsts[chosen + 1] - plan.firsts[chosen]
+    rows = np.arange(len(chosen)).repeat(counts)
+    documents = plan.documents[
+        (plan.firsts[chosen] - counts.cumsum() + counts)[rows] + np.arange(len(rows))
+    ]
+    starts = text.documents[documents]
+    sizes = np.minimum(text.documents[documents + 1] - starts, plan.width)
+    _lay_out(
+        tokens, lengths, trainable, positions, counts, sizes, *text.excerpt(starts, sizes, rows), pad_id
+    )
     return Rows(tokens, lengths, trainable, positions)
 
 
@@ -67,19 +75,19 @@ def _lay_out(
     lengths: Numbers,
     trainable: NDArray[np.bool_],
     positions: Ints,
-    rows: Numbers,
-    firsts: Numbers,
-    documents: Numbers,
-    offsets: Numbers,
+    counts: Numbers,
+    sizes: Numbers,
     tokens: NDArray[Any],
     may_train: NDArray[np.bool_] | None,
+    starts: Numbers,
     pad_id: int,
 ) -> None:
-    for i, row in enumerate(rows):
-        start = 0
-        for document in documents[firsts[row] : firsts[row + 1]]:
-            first = offsets[document]
-            source = tokens[first : min(offsets[document + 1], first + ids.shape[1] - start)]
+    done = 0
+    for i, count in enumerate(counts):
+        start, done = 0, done + count
+        for document in range(done - count, done):
+            first = starts[document]
+            source = tokens[first : first + min(sizes[document], ids.shape[1] - start)]
             write_item(ids[i, start:], positions[i, start:], source)
             out = trainable[i, start : start + len(source)]
             if may_train is None:

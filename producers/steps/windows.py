@@ -41,18 +41,19 @@ def cut_windows(
         ProviderError: If a row starts outside the text.
     """
     origins = np.asarray(starts, np.int64)
-    room = len(text.tokens) - origins
+    room = len(text) - origins
     if origins.ndim != 1 or (origins < 0).any() or (room < 0).any():
-        raise ProviderError(f"cut_windows needs a list of starts from 0 to {len(text.tokens):,}")
+        raise ProviderError(f"cut_windows needs a list of starts from 0 to {len(text):,}")
     kept = np.minimum(room, width if lengths is None else np.asarray(lengths, np.int64).clip(0, width))
     rows = Rows(np.empty((len(origins), width), text.vocabulary.dtype), kept, origins=origins)
-    _gather(rows.tokens, text.tokens, origins, kept, pad_id)
+    tokens, _, places = text.excerpt(origins, kept)
+    _gather(rows.tokens, tokens, places, kept, pad_id)
     return rows
 
 
 def random_windows(text: Text, request: FileRequest, width: int) -> Rows:
     """Return full windows that start anywhere, each as likely as any other. They make no epochs."""
-    return cut_windows(text, below(request.rng, max(len(text.tokens) - width, 0) + 1, request.rows), width)
+    return cut_windows(text, below(request.rng, max(len(text) - width, 0) + 1, request.rows), width)
 
 
 def line_windows(

@@ -87,9 +87,10 @@ def test_inspecting_a_file_shows_what_its_config_gives_and_whether_it_is_sound(p
     producer(source)
     path = file_of(queue, 2)
     output = call("inspect", path, "--batch=9")
+    from_config = call("inspect", *cli_options(source), "--batch=9")
     assert (
         output.partition("row 0")[2]
-        == call("inspect", *cli_options(source), "--batch=9").partition("row 0")[2]
+        == re.sub(r", from\s.*?\s1\n", "\n", from_config, flags=re.S).partition("row 0")[2]
     )
     assert re.search("checksums +sound", output)
     assert "holds batches 8 to 11" in call("inspect", path, "--batch=12", fails=True)

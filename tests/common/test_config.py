@@ -8,7 +8,7 @@ from support import provider_for
 
 from batchspool.producers import ConfigError, CorpusError, load_config, load_provider
 from batchspool.producers.registry import resolve
-from batchspool.producers.sources import files
+from batchspool.producers.sources import named
 
 
 def test_overrides_are_toml_values_or_else_strings():
@@ -81,7 +81,7 @@ def test_named_corpus_is_downloaded_once_and_only_if_its_hash_is_right(tmp_path,
     cleanup.callback(server.server_close)
     cleanup.callback(server.shutdown)
     url = f"http://127.0.0.1:{server.server_port}/input.txt"
-    monkeypatch.setitem(files.DOWNLOADS, "tinyshakespeare", (url, hashlib.sha256(text).hexdigest()))
+    monkeypatch.setitem(named.DOWNLOADS, "tinyshakespeare", (url, hashlib.sha256(text).hexdigest()))
     load = partial(provider_for, "char_diffusion", corpus="tinyshakespeare")
 
     with pytest.raises(CorpusError, match="cannot download .*404"):

@@ -1,32 +1,35 @@
 """Render and tokenize chats, and mark the tokens that carry a loss."""
 
+from __future__ import annotations
+
 import json
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ....common.errors import ConfigError, CorpusError
-from ..cache import StoreWriter
-from ..hub import load_tokenizer
-from ..prepare import in_parallel
-from ..readers import Reader, kind_of
-from ..splits import ENDS_DOCUMENT, Block, write_splits
-from ..tokenizers import ids_of, vocabulary_of
+from ..contents import File
+from ..hub import load_tokenizer, vocabulary_of
+from ..readers import Part, Records, Rows, record_parts
+from ..shards import Recipe, Tokenized
+from ..sharing import in_parallel
+from ..token_files import TOKEN_KINDS
+from ..tokenizers import ids_of
 from .conversations import parse_record
 from .fields import FieldError, Fields, without_filler
 from .messages import Span
-from .rendering import Renderer
 from .settings import ChatSettings
-from .template import Rendered
+
+if TYPE_CHECKING:
+    from .template import Rendered
 
 
-class Tokenized(NamedTuple):
+class Encoded(NamedTuple):
     ids: NDArray[np.uint32]
     replies: list[Span]
     """In tokens."""
@@ -42,8 +45,8 @@ class ChatTokenizer:
         backend.encode_special_tokens = False
         self._byte_counts = _byte_counts(backend)
 
-    def encode(self, chats: list[Rendered]) -> list[Tokenized]:
-        found: list[Tokenized | None] = [None] * len(chats)
+    def encode(self, chats: list[Rendered]) -> list[Encoded]:
+        found: list[Encoded | None] = [None] * len(chats)
         if self._byte_counts is not None:
             encodings = self._backend.encode_batch_fast([c.text for c in chats], add_special_tokens=False)
             found = list(map(self._by_lengths, chats, encodings))
@@ -52,7 +55,7 @@ class ChatTokenizer:
         others = map(_by_offsets, rest, encodings)
         return [done or next(others) for done in found]
 
-    def _by_lengths(self, chat: Rendered, encoding: Any) -> Tokenized | None:
+    def _by_lengths(self, chat: Rendered, encoding: Any) -> Encoded | None:
         assert self._byte_counts is not None
         ids, text, normalizer = ids_of(encoding), chat.text, self._backend.normalizer
         ends = self._byte_counts.take(ids).cumsum()
@@ -66,7 +69,7 @@ class ChatTokenizer:
         if not len(ids) or ends[-1] != len(text.encode()):
             return None
         tokens = ends.searchsorted(edges).tolist()
-        return Tokenized(ids, [(a, b + 1) for a, b in zip(tokens[::2], tokens[1::2], strict=True)])
+        return Encoded(ids, [(a, b + 1) for a, b in zip(tokens[::2], tokens[1::2], strict=True)])
 
 
 def _byte_counts(backend: Any) -> NDArray[np.int64] | None:
@@ -89,8 +92,8 @@ def _byte_counts(backend: Any) -> NDArray[np.int64] | None:
     return counts
 
 
-def _by_offsets(chat: Rendered, encoding: Any) -> Tokenized:
-    return Tokenized(ids_of(encoding), [_tokens_over(encoding, *reply) for reply in chat.replies])
+def _by_offsets(chat: Rendered, encoding: Any) -> Encoded:
+    return Encoded(ids_of(encoding), [_tokens_over(encoding, *reply) for reply in chat.replies])
 
 
 def _tokens_over(encoding: Any, start: int, stop: int) -> tuple[int, int]:
@@ -108,89 +111,119 @@ def _tokens_over(encoding: Any, start: int, stop: int) -> tuple[int, int]:
 CHATS_AT_ONCE = 256
 
 
-class Preparation:
-    def __init__(self, settings: ChatSettings) -> None:
-        self._settings, self._reader = settings, Reader(settings.encoding, lenient=True)
-        tokenizer = load_tokenizer(settings.tokenizer_path)
-        self._backend, self._vocabulary = tokenizer.backend_tokenizer, vocabulary_of(tokenizer)
+class ChatRecipe(Recipe):
+    """Rendering keeps counts, and is bound to one core by Python, so parts are taken one at a time."""
+
+    is_threadsafe = False
+
+    def __init__(self, settings: ChatSettings, key: str) -> None:
+        self._settings, self.key = ChatSettings.plain_copy(settings), key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ChatRecipe, (self._settings, self.key)
+
+    def load(self) -> None:
+        if hasattr(self, "vocabulary"):
+            return
+        tokenizer = load_tokenizer(self._settings.tokenizer_path)
+        from .rendering import Renderer  # It imports transformers, which a warm start does without.
+
+        self._backend, vocabulary = tokenizer.backend_tokenizer, vocabulary_of(tokenizer)
         self._tokenizer = ChatTokenizer(self._backend)
         self._counts: Counter[str] = Counter()
-        self._renderer = Renderer(tokenizer, settings, self._counts)
-        self._fields = Fields(settings.columns, self._renderer.attributes)
-        self._first_skipped: str | None = None
+        self._renderer = Renderer(tokenizer, self._settings, self._counts)
+        self.vocabulary = vocabulary
 
-    def write(self, out: StoreWriter, files: dict[str, list[Path]]) -> dict[str, Any]:
-        """Write the entry's arrays, and return its facts."""
-        dtype, share = self._vocabulary.stored_dtype, self._settings.held_out_share
-        facts = write_splits(out, files, self._reader, self._blocks, dtype, share, divisible=False)
-        source, prompt_format, stops = self._renderer.prompting()
-        return facts | {
-            "separator": None,
-            "vocabulary": asdict(self._vocabulary),
-            "counts": dict(self._counts),
+    def parts(self, file: File) -> Iterator[Part]:
+        if file.kind == "text" or file.kind in TOKEN_KINDS:
+            raise CorpusError(
+                f"{file} is not a .json, .jsonl, .parquet, .arrow or .csv file. Rename it, or name only "
+                'the chats with a glob such as "data/*.jsonl".'
+            )
+        yield from record_parts(file, self._settings.reading)
+
+    def tokenize(self, file: File, loaded: Records) -> Tokenized:
+        self._counts.clear()
+        self._fields = Fields(self._settings.columns, self._renderer.attributes)
+        self._first_skipped: tuple[str, int, str] | None = None
+        chats = self._render(loaded)
+        groups = iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])
+        done = [self._encode(loaded, []), *in_parallel(partial(self._encode, loaded), groups)]
+        *arrays, counts = zip(*done, strict=True)
+        tokens, trainable, lengths, numbers = map(np.concatenate, arrays)
+        facts = {
+            "counts": dict(sum(counts, self._counts)),
             "metadata_fields": sorted(self._fields.metadata),
             "first_skipped": self._first_skipped,
+        }
+        return Tokenized(tokens, lengths.cumsum(), numbers, len(loaded), trainable=trainable, facts=facts)
+
+    def facts(self, shards: Sequence[tuple[File, int, Any]]) -> dict[str, Any]:
+        source, prompt_format, stops = self._renderer.prompting()
+        skipped: Iterator[Any] = (
+            (file, before, *own["first_skipped"]) for file, before, own in shards if own["first_skipped"]
+        )
+        causes = (
+            f"{file}, {unit} {before + number}: {cause}" for file, before, unit, number, cause in skipped
+        )
+        return {
+            "counts": dict(sum((Counter(own["counts"]) for _, _, own in shards), Counter())),
+            "metadata_fields": sorted({name for _, _, own in shards for name in own["metadata_fields"]}),
+            "first_skipped": next(causes, None),
             "tokenizer_options": self._renderer.special | {"chat_template": source},
             "prompt_format": prompt_format,
             "stop_token_ids": list(map(self._backend.token_to_id, stops)),
         }
 
-    def _blocks(self, files: list[Path]) -> Iterator[Block]:
-        kept, chats = self._counts["kept"], self._render(files)
-        for block, counts in in_parallel(
-            self._encode, iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])
-        ):
-            self._counts.update(counts)
-            yield block
-        if self._counts["kept"] == kept:
-            raise self._nothing_left(files)
+    def why_empty(self, files: list[File], facts: dict[str, Any]) -> str:
+        counts = Counter(facts["counts"])
+        return (
+            f"no chat in {files[0]}{' or the other files' * (len(files) > 1)} has a reply to train on: "
+            f"{counts['no_reply']:,} have none, {counts['marked_bad']:,} are marked bad, "
+            f"{counts['too_long']:,} are too long for block_size = {self._settings.block_size:,}, "
+            f"and {counts['skipped']:,} were skipped. {facts['first_skipped'] or ''}".rstrip()
+        )
 
-    def _render(self, files: list[Path]) -> Iterator[tuple[str, Rendered]]:
-        """Yield each chat that has a reply to learn, with where it was found."""
-        for file in files:
-            kind = kind_of(file)
-            for unit, number, record in self._reader.records(file, kind):
-                place = f"{file}, {unit} {number}"
-                if isinstance(record, CorpusError):
-                    self._skip(str(record))
-                    continue
-                if kind == "parquet":
-                    record = {key: without_filler(value) for key, value in record.items()}
-                try:
-                    chat = parse_record(record, self._fields)
-                    if self._settings.train_on == "last":
-                        chat = chat.only_last_reply()
-                    if chat.is_bad or not any(turn.trained for turn in chat.turns):
-                        self._counts["marked_bad" if chat.is_bad else "no_reply"] += 1
-                    else:
-                        yield place, self._renderer.render(chat)
-                except (FieldError, ConfigError) as error:
-                    raise CorpusError(f"{place}: {error}") from None
-                except ValueError as error:
-                    advice = ". Set chat_template to a Jinja file that handles this chat"
-                    self._skip(f"{place}: {error}{advice * ('chat template' in str(error))}")
+    def _render(self, records: Records) -> Iterator[tuple[int, Rendered]]:
+        """Yield each chat that has a reply to learn, with the number of its record."""
+        for number, record in records:
+            if isinstance(records, Rows):
+                record = {key: without_filler(value) for key, value in record.items()}
+            try:
+                if isinstance(record, ValueError):
+                    raise record
+                chat = parse_record(record, self._fields)
+                if self._settings.train_on == "last":
+                    chat = chat.only_last_reply()
+                if chat.is_bad or not any(turn.trained for turn in chat.turns):
+                    self._counts["marked_bad" if chat.is_bad else "no_reply"] += 1
+                else:
+                    yield number, self._renderer.render(chat)
+            except (FieldError, ConfigError) as error:
+                raise records.error(number, error) from None
+            except ValueError as error:
+                advice = ". Set chat_template to a Jinja file that handles this chat"
+                cause = f"{error}{advice * ('chat template' in str(error))}".removesuffix(".")
+                if self._settings.bad_records == "error":
+                    advice = 'To leave out such records and count them, set bad_records = "skip".'
+                    raise records.error(number, f"{cause}. {advice}") from None
+                self._counts["skipped"] += 1
+                self._first_skipped = self._first_skipped or (records.unit, number, cause)
 
-    def _skip(self, trouble: str) -> None:
-        trouble = trouble.removesuffix(".")
-        if self._settings.bad_records == "error":
-            raise CorpusError(
-                f'{trouble}. To leave out such records and count them, set bad_records = "skip".'
-            )
-        self._counts["skipped"] += 1
-        self._first_skipped = self._first_skipped or trouble
-
-    def _encode(self, group: list[tuple[str, Rendered]]) -> tuple[Block, Counter[str]]:
+    def _encode(self, records: Records, group: list[tuple[int, Rendered]]) -> tuple[Any, ...]:
+        """Return the tokens, which of them carry a loss, each chat's length and number, and the counts."""
         size, policy = self._settings.block_size, self._settings.too_long
         encoded = self._tokenizer.encode([chat for _, chat in group])
         scored = np.zeros(sum(min(len(ids), size) for ids, _ in encoded), np.bool_)
-        rows, start = [np.zeros(0, np.uint32)], 0
+        rows, numbers, start = [np.zeros(0, np.uint32)], [], 0
         counts: Counter[str] = Counter()
-        for (place, _), (ids, replies) in zip(group, encoded, strict=True):
+        for (number, _), (ids, replies) in zip(group, encoded, strict=True):
             too_long = len(ids) > size
             if too_long and policy == "error":
-                raise CorpusError(
-                    f"{place}: this chat has {len(ids):,} tokens, and block_size is {size:,}. "
-                    'Raise it, or set too_long to "truncate" or "drop".'
+                raise records.error(
+                    number,
+                    f"this chat has {len(ids):,} tokens, and block_size is {size:,}. "
+                    'Raise it, or set too_long to "truncate" or "drop".',
                 )
             # A model predicts each token from those before it, so a chat's first has no loss.
             kept = [span for first, stop in replies if (span := range(max(first, 1), min(stop, size)))]
@@ -200,17 +233,9 @@ class Preparation:
             for span in kept:
                 scored[start + span.start : start + span.stop] = True
             rows.append(ids[:size])
+            numbers.append(number)
             counts["truncated"] += too_long
             start += len(rows[-1])
         lengths = np.array(list(map(len, rows[1:])), np.int64)
         counts.update(kept=len(lengths), tokens=start, scored_tokens=int(scored.sum()))
-        ends = np.full(len(lengths), ENDS_DOCUMENT, np.uint8)
-        return Block(np.concatenate(rows), lengths, ends, scored[:start]), counts
-
-    def _nothing_left(self, files: list[Path]) -> CorpusError:
-        return CorpusError(
-            f"no chat in {files[0]}{' or the other files' * (len(files) > 1)} has a reply to train on: "
-            f"{self._counts['no_reply']:,} have none, {self._counts['marked_bad']:,} are marked bad, "
-            f"{self._counts['too_long']:,} are too long for block_size = {self._settings.block_size:,}, "
-            f"and {self._counts['skipped']:,} were skipped. {self._first_skipped or ''}".rstrip()
-        )
+        return np.concatenate(rows), scored[:start], lengths, np.array(numbers, np.int64), counts

@@ -14,7 +14,7 @@ from .fields import MESSAGE_FIELDS, RECORD_FIELDS
 
 class ChatSettings(FileSettings):
     block_size: int = Field(1024, ge=2, description="Tokens in a row.")
-    corpus: SomeSources = Field(description="JSON, JSON Lines or Parquet files, named as for any corpus.")
+    corpus: SomeSources = Field(description="Files of records, named as for any corpus.")
     tokenizer: str = Field(description="A Hugging Face name, or a tokenizer.json or its folder.")
     chat_template: Path | None = Field(None, description="A Jinja file. By default, the tokenizer's own.")
     packing: Literal["none", "greedy", "best_fit"] = Field("best_fit", description="How chats share rows.")

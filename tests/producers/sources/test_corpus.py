@@ -4,23 +4,21 @@ import glob
 import gzip
 import json
 from itertools import chain, pairwise
+from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
+from corpora import parquet, write
 from small_tokenizers import ENGLISH, load
 from support import provider_for, rows_of
 
 from batchspool.consumer import TextCodec
 from batchspool.producers import BatchspoolError, CorpusError
-from batchspool.producers.sources import prepare, readers
-from batchspool.producers.sources import splits as splitting
+from batchspool.producers.sources import documents, opening, readers, view
 from batchspool.producers.sources.contents import files_under
 from batchspool.producers.sources.corpus import open_corpus
-from batchspool.producers.sources.files import list_files
-from batchspool.producers.sources.prepare import Shape
+from batchspool.producers.sources.documents import Shape
 from batchspool.producers.sources.settings import CorpusSettings
 
 DOCUMENTS = [f"Document {n}\nnaïve 😀 \u2028 {'word ' * n}end" for n in range(30)]
@@ -42,17 +40,8 @@ def read(corpus, joined=False, **settings):
     return {split: list(map(codec.decode, ids_of(opened, split))) for split in opened.splits}
 
 
-def write(folder, files):
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return folder
-
-
-def parquet(**columns):
-    sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), sink, row_group_size=7)
-    return sink.getvalue().to_pybytes()
+def listed(corpus):
+    return [Path(file.path) for file in CorpusSettings(corpus=corpus).list_files().files["train"]]
 
 
 AS_FILES = {f"{n // 10}/{n:02}.txt": document for n, document in enumerate(DOCUMENTS)}
@@ -127,7 +116,7 @@ def test_links_to_what_is_elsewhere_or_hidden_are_followed_once(tmp_path):
 def test_link_that_a_glob_names_is_followed_though_its_target_is_below_the_same_root(tmp_path):
     write(tmp_path, {"a/train/a.txt": "", "raw/b.txt": "", "b/notes": ""})
     (tmp_path / "b/train").symlink_to("../raw")
-    assert [file.name for file in list_files([f"{tmp_path}/**/train"]).files] == ["a.txt", "b.txt"]
+    assert [path.name for path in listed(f"{tmp_path}/**/train")] == ["a.txt", "b.txt"]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -151,7 +140,7 @@ def test_globs_without_links_match_as_pythons_do(tmp_path, seed):
     ]:
         found = sorted(tmp_path / name for name in glob.glob(pattern, root_dir=tmp_path, recursive=True))
         if wanted := list(dict.fromkeys(file for match in found for file in files_under(match))):
-            assert list_files([str(tmp_path / pattern)]).files == wanted
+            assert listed(tmp_path / pattern) == wanted
 
 
 def test_readme_is_text_among_text_files_and_when_it_is_named(tmp_path):
@@ -179,7 +168,13 @@ def test_val_corpus_is_kept_out_of_train(tmp_path):
 
 @pytest.mark.parametrize("seed", range(15))
 def test_no_document_is_lost_or_in_both_splits_however_the_work_is_divided(tmp_path, monkeypatch, seed):
-    for module, name in [(prepare, "BATCH_CHARS"), (splitting, "BLOCK_TOKENS"), (readers, "CHUNK_CHARS")]:
+    sizes = {
+        documents: "BATCH_CHARS",
+        view: "CHUNK_DOCUMENTS",
+        opening: "CHUNK_CHARS",
+        readers: "PART_BYTES",
+    }
+    for module, name in sizes.items():
         monkeypatch.setattr(module, name, 1 + seed * 3)
     rng = np.random.default_rng(seed)
     texts = [
@@ -202,8 +197,8 @@ def test_no_document_is_lost_or_in_both_splits_however_the_work_is_divided(tmp_p
         ("a.txt", b"x\n" * 300_000 + "é!".encode("cp1252"), "a.txt, line 300001: not utf-8 .*0xe9"),
         ("a.txt", "text".encode("utf-16"), 'a.txt, line 1: not utf-8 .*encoding = "utf-16"'),
         ("a.txt", "one\ntwo".encode("utf-16-le"), "a.txt, line 1: .*NUL"),
-        ("a.png", b"\x89PNG\r\n\x1a\n\0", "a.png, line 1: .*binary"),
-        ("a.csv", "text\nhello", "a.csv is a table"),
+        ("a.png", b"\x89PNG\r\n\x1a\n\0", "a.png is binary"),
+        ("a.csv", "text\nhello, you", "a.csv, line 2: not valid CSV: it has 2 cells"),
         ("a.txt.gz", gzip.compress(ENGLISH.encode())[:-99], "cannot read .*a.txt.gz"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b",}\n', "a.jsonl, line 3: not valid JSON: trailing comma"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b', "a.jsonl, line 2: not valid JSON"),
@@ -219,7 +214,7 @@ def test_no_document_is_lost_or_in_both_splits_however_the_work_is_divided(tmp_p
         ("a.bin", b"\1\0\2\0", "a.bin holds token ids. Set `tokenizer`"),
         ("a.jsonl.txt", JSONL, "a.jsonl.txt is named like a text file, but starts with a JSON record"),
         ("part-00000", json.dumps({"text": ENGLISH}), "starts with a JSON record"),
-        ("a.csv-00000-of-00001", "text\nhello", "is a table"),
+        ("a.csv-00000-of-00001", "body\nhello", "row 1: there is no field 'text'.*body"),
     ],
     ids=range(23),
 )
@@ -254,7 +249,7 @@ def test_bad_settings_are_named(settings, message):
 @pytest.mark.parametrize("kind", ["byte_level", "wordpiece", "prefixing"])
 def test_long_text_is_tokenized_in_pieces_exactly_as_it_would_be_whole(tmp_path, tokenizers, kind):
     settings = CorpusSettings(corpus=write(tmp_path, {"a.txt": ENGLISH}), tokenizer=tokenizers[kind])
-    tokens = open_corpus(settings, Shape(joined=True)).store.arrays["tokens"]
+    tokens = np.concatenate([text.tokens for text in open_corpus(settings, Shape(True)).splits.values()])
     assert tokens.tolist() == load(tokenizers[kind]).encode(ENGLISH).ids
 
 

@@ -99,7 +99,7 @@ def bare(corpus, folder):
 
 
 def with_datasets(corpus, folder, out, processes):
-    """With the fastest call, no attention mask, and ids as uint16 arrays, which Arrow takes without a copy."""
+    """With the fastest call, no attention mask, and ids as uint16 arrays, which Arrow need not copy."""
     import datasets
     from tokenizers import Tokenizer
 

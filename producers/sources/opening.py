@@ -42,19 +42,22 @@ _UNPACKERS: dict[str, Callable[[Any], Any]] = {
 }
 _NOT_UNPACKED = (".zip", ".7z", ".lz4", ".br", ".snappy")
 """`data.jsonl.zip` is data all the same, and is not to be skipped like an image."""
-_MAGIC = {
+MISNAMED = {
     rb"\x1f\x8b": "is compressed with gzip, but its name does not say so. Add .gz to it",
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": (
         "is compressed with zstd, but its name does not say so. Add .zst to it"
     ),
     rb"\xfd7zXZ\0": "is compressed with xz, but its name does not say so. Add .xz to it",
     rb"BZh[1-9]1AY&SY": "is compressed with bzip2, but its name does not say so. Add .bz2 to it",
-    rb"PK\x03\x04|7z\xbc\xaf|\x04\x22\x4d\x18|(?s:.{257})ustar(\0| +\0)": (
-        "is a zip, 7z, lz4 or tar archive. Unpack it: only gzip, zstd, xz and bzip2 are read as they are"
-    ),
     rb"PAR1\x15": "is a Parquet file. Give it a name that ends in .parquet",
     rb"ARROW1\0": "is an Arrow file. Give it a name that ends in .arrow",
     rb"MMIDIDX\0": "is an index of Megatron's, with no .bin of the same name beside it",
+}
+"""Data that could be read under the right name."""
+_MAGIC = MISNAMED | {
+    rb"PK\x03\x04|7z\xbc\xaf|\x04\x22\x4d\x18|(?s:.{257})ustar(\0| +\0)": (
+        "is a zip, 7z, lz4 or tar archive. Unpack it: only gzip, zstd, xz and bzip2 are read as they are"
+    )
 }
 _BINARY = "is binary, not text. Leave it out"
 _CONTROLS = re.compile(rb"[\0-\7\x0e-\x1a\x1c-\x1f]")

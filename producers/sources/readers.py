@@ -325,13 +325,13 @@ def _parquet(file: File, reading: Reading) -> Iterator[Part]:
     parquet = require("pyarrow.parquet", "hf")
 
     def load(groups: list[int], before: int) -> Rows:
-        with _arrow_errors(file), opened(file) as (data, _):
+        with opened(file) as (data, _), _arrow_errors(file):
             own = parquet.ParquetFile(data, metadata=metadata, pre_buffer=False)
             table = own.read_row_groups(groups, columns, use_threads=False)
         return Rows(file, "row", table, partial(int, before))
 
     is_web = remote.is_web(file.path)
-    with _arrow_errors(file), opened(file) as (data, raw):
+    with opened(file) as (data, raw), _arrow_errors(file):
         whole = parquet.ParquetFile(data, buffer_size=0 if is_web else 1 << 20, pre_buffer=False)
         metadata, columns = whole.metadata, _columns(whole.schema_arrow.names, reading.field)
         sizes = [metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)]
@@ -347,7 +347,7 @@ def _parquet(file: File, reading: Reading) -> Iterator[Part]:
 
 def _arrow(file: File, reading: Reading) -> Iterator[Part]:
     is_stream = not head_of(file).startswith(b"ARROW1")
-    with _arrow_errors(file) as arrow, opened(file) as (data, raw):
+    with opened(file) as (data, raw), _arrow_errors(file) as arrow:
         reader = arrow.ipc.open_stream(data) if is_stream else arrow.ipc.open_file(data)
         batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         columns = _columns(reader.schema.names, reading.field)

@@ -11,7 +11,7 @@ from functools import partial
 
 from ...common.errors import CorpusError
 from .contents import File, look_at, recalled, with_contents
-from .opening import KINDS, extension_of, head_of, what_else
+from .opening import KINDS, MISNAMED, extension_of, head_of, what_else
 from .readers import IDS, Reading, record_parts
 from .token_files import MEGATRON_MAGIC, TOKEN_KINDS
 
@@ -54,12 +54,15 @@ def sort_out(found: list[File], reading: Reading) -> tuple[list[File], list[str]
         data = {f.path for f, has in zip(tables, _have_records(tables, reading), strict=True) if has}
         files = [f if f.path in data else f._replace(kind="text", idx=None) for f in files]
     doubtful = [f for f in files if f.kind == "text" and extension_of(f.name)[0] not in _NEVER_BINARY]
-    verdicts = recalled(f"binary {reading.encoding}", doubtful, partial(_is_binary, reading.encoding))
+    is_skipped = partial(_is_skipped, reading.encoding, is_checkout)
+    verdicts = recalled(f"binary {reading.encoding} {is_checkout}", doubtful, is_skipped)
     binary = {file.path for file, is_binary in zip(doubtful, verdicts, strict=True) if is_binary}
     described = _descriptions([file for file in files if file.path not in binary], reading.chosen_format)
     kept = [file for file in files if file.path not in binary and file.path not in described]
     if not kept:
         return files, [], []
+    if binary and all(file.kind == "text" and _DESCRIPTION.fullmatch(file.name) for file in kept):
+        return files, [], []  # The binary ones are the data.
     if len(kept) > 1 and not is_checkout:
         readmes = [file for file in kept if file.name == "README.md" and file.kind == "text"]
         cards = {
@@ -98,9 +101,11 @@ def _is_index(file: File) -> bool:
     return head_of(file).startswith(MEGATRON_MAGIC)
 
 
-def _is_binary(encoding: str, file: File) -> bool:
+def _is_skipped(encoding: str, is_checkout: bool, file: File) -> bool:
+    """Say whether a file is binary. Outside a checkout, one that looks like part of the data is kept."""
     with suppress(CorpusError):  # Reading it will say why, along with the other bad files.
-        return what_else(head_of(file), encoding) is not None
+        what = what_else(head_of(file), encoding)
+        return bool(what) and (is_checkout or not (what in MISNAMED.values() or file.name.endswith(".idx")))
     return False
 
 

@@ -5,6 +5,7 @@ The splits follow each other, train first. Document `d` starts at `documents[d]`
 """
 
 import tempfile
+import weakref
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,10 @@ CHUNK_DOCUMENTS = 1 << 20
 CHUNK_TOKENS = 1 << 22
 MEMORY_BYTES = 64 << 20
 """A split up to this size is kept in memory, once as much as it holds has been read from it."""
+ALL_MEMORY_BYTES = 256 << 20
+"""For all such splits of a process, since a mixture may have many."""
+
+_kept_bytes: "weakref.WeakKeyDictionary[StoredText, int]" = weakref.WeakKeyDictionary()
 
 
 def chunks(documents: range) -> Iterator[range]:
@@ -139,8 +144,8 @@ class StoredText(Text):
     def __init__(self, view: View, split: str, vocabulary: Vocabulary) -> None:
         self._view, self._part, self.vocabulary = view, view.parts[split], vocabulary
         self._start, self._stop = (int(view.documents[d]) for d in (self._part.start, self._part.stop))
-        is_small = len(self) * view.dtype.itemsize <= MEMORY_BYTES
-        self._until_kept = len(self) if is_small else np.inf
+        self._bytes = len(self) * view.dtype.itemsize
+        self._until_kept = len(self) if self._bytes <= MEMORY_BYTES else np.inf
         self._copy: Store | None = None
         self.trace: list[tuple[Numbers, Numbers, Numbers | None]] | None = None
         """If it is a list, the arguments of each `excerpt` are added to it."""
@@ -175,7 +180,7 @@ class StoredText(Text):
     @cached_property
     def _whole(self) -> tuple[NDArray[Any], NDArray[np.bool_] | None]:
         view, span = self._view, (self._start, self._stop)
-        if self._until_kept < np.inf:
+        if self._bytes <= MEMORY_BYTES:
             return view.read([self._start], [len(self)])
         if (mapped := view.in_place(*span)) is not None:
             return mapped, None
@@ -194,7 +199,10 @@ class StoredText(Text):
             self.trace.append((starts.copy(), lengths.copy(), rows))
         if self._until_kept > 0:
             self._until_kept -= int(lengths.sum())
+            if self._until_kept <= 0 and sum(_kept_bytes.values()) + self._bytes > ALL_MEMORY_BYTES:
+                self._until_kept = np.inf
         if self._until_kept <= 0:
+            _kept_bytes[self] = self._bytes
             return Excerpt(*self._whole, starts)
         return Excerpt(*self._view.read(starts + self._start, lengths), lengths.cumsum() - lengths)
 

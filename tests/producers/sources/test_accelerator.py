@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from small_tokenizers import ENGLISH, load
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
+from batchspool.common.errors import ConfigError
 from batchspool.producers.sources import accelerator, hub
 from batchspool.producers.sources.tokenizers import Subwords
 
@@ -38,7 +39,10 @@ QWEN += r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 def subwords(request, tmp_path_factory):
     """GPT-2's own, and one that is made like Qwen's: with NFC, another pattern, and an added token."""
     if request.param == "gpt2":
-        path = hub.tokenizer_path("openai-community/gpt2")
+        try:
+            path = hub.tokenizer_path("openai-community/gpt2")
+        except ConfigError as error:
+            pytest.skip(f"needs a download: {error}")
     else:
         tokenizer = Tokenizer(models.BPE())
         tokenizer.normalizer = normalizers.NFC()

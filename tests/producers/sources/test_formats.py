@@ -193,6 +193,20 @@ def test_all_bad_files_are_named_at_once_and_none_is_blamed_on_its_encoding(
     assert (text_of(tmp_path / "data/z.jsonl"), tokenized) == ("good\n" * 9, [])
 
 
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"a.jsonl": LINES, "part-1": gzip.compress(LINES)}, "part-1 is compressed with gzip"),
+        ({"a.jsonl": LINES, "part-1": parquet(text=["a"])}, "part-1 is a Parquet file"),
+        ({"a.bin": PAIR["a.bin"], "a.idx": bytes(9) + PAIR["a.idx"][9:]}, "a.idx is binary"),
+        ({"README.md": "# Our data", "train.h5": NOISE}, "train.h5 is binary"),
+    ],
+)
+def test_binary_file_that_may_be_the_data_is_not_skipped(tmp_path, files, cause):
+    with pytest.raises(CorpusError, match=cause):
+        text_of(write(tmp_path, files))
+
+
 @pytest.mark.parametrize("tokenizer", ["chars", "bytes"])
 def test_text_in_another_encoding_is_never_skipped_as_binary(tmp_path, tokenizer):
     encodings = {"a.c": "utf-16", "b.c": "utf-16-be", "c.c": "cp1252", "d.c": "utf-32", "good.c": "utf-8"}

@@ -67,12 +67,15 @@ def changed_batches(ours: Sampled, theirs: Sampled, here: str, there: str) -> st
     """Return the likely cause if the same settings have given other first files.
 
     There is nothing to compare if either side is inexact, or lacks `made_with`, as those of format 1 do.
+    Nor is there if only one is from after its stream was `mended`.
     """
     if not (ours.first_files and ours.made_with and theirs.first_files and theirs.made_with):
         return None
     if ours.first_files == theirs.first_files:
         return None
     mine, other = dict(ours.made_with), dict(theirs.made_with)
+    if mine.get("mended") != other.get("mended"):
+        return None
     causes = {
         "code": "the provider's code, a default that is written in it, or batchspool has changed",
         "tokenizer": "the same tokenizer files load as another tokenizer",

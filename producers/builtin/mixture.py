@@ -217,6 +217,7 @@ class Mixture(DataProviderBase):
         shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
         for key in ("rows_per_epoch", "epoch_cycle"):  # Each source has epochs, but the mixture has none.
             shared.pop(key, None)
+        shared |= {"mended": meta["mended"] for meta in metas if "mended" in meta}
         for name in ("left_out_of_train", "corpus_tokens"):
             if counts := [meta[name] for meta in metas if name in meta]:
                 keys = dict.fromkeys(key for own in counts for key in own)

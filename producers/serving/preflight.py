@@ -72,6 +72,7 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
         own["first_batches"] = {split: digest(hashed) for split, hashed in hashes.items()}
         hashes["rows_per_epoch"] = own.get("rows_per_epoch", {})  # A dataset may grow at its end.
     made_with = {"code": stream.code, "tokenizer": own.get("tokenizer_hash"), **versions(*LIBRARIES)}
+    made_with |= {"mended": own["mended"]} if "mended" in own else {}
     schema = [field.describe() for field in provider.fields]
     vocabulary = {
         key: repr(value)

@@ -50,6 +50,7 @@ class Corpus:
         listing = settings.list_files()
         files = listing.files
         flat = [file for own in files.values() for file in own]
+        self.has_card = files != listing.listed
         separated = {split: shape.joined and not is_one_text(own) for split, own in files.items()}
         first_recipe = cache(partial(recipe_for, flat, None))
 
@@ -167,7 +168,9 @@ class FileProvider(DataProviderBase):
         return [found[row] for row in rows]
 
     def build_meta(self) -> dict[str, Any]:
+        mended = {"mended": "without its card"} if self.corpus.has_card else {}
         return self.corpus.vocabulary.meta() | {
+            **mended,
             "ignore_index": IGNORE_INDEX,
             "corpus_tokens": {split: len(text) for split, text in self.corpus.splits.items()},
             "left_out_of_train": self.corpus.leak.counts,

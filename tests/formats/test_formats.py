@@ -8,9 +8,11 @@ from pathlib import Path
 import misread
 import pytest
 import torch
+from corpora import write
 from support import TESTS, TINY_MODEL, expected, metrics, take
 
 from batchspool.cli.inspection.report import inspect_file
+from batchspool.common.config import Config
 from batchspool.common.format.migrations import migrate_state
 from batchspool.common.format.stream import digest
 from batchspool.consumer import Stream, StreamMismatchError
@@ -53,6 +55,15 @@ def test_state_of_each_version_resumes(producer, consumer, folder):
     data = consumer()
     data.load_state_dict(json.loads((folder / "state.json").read_text()))
     assert take(data, 2) == expected(source, [2, 3])
+
+
+def test_state_of_a_stream_that_trained_on_its_card_loads_at_its_position(producer, consumer, tmp_path):
+    texts = {"a.txt": "one two three " * 300 + "\n", "b.txt": "four five six " * 300 + "\n"}
+    folder = write(tmp_path / "data", texts | {"README.md": "---\nlicense: mit\n---\n# Card\n"})
+    settings = {"corpus": str(folder), "tokenizer": "bytes", "block_size": 16, "val_fraction": 0}
+    producer(source := Config("card", {"provider": "causal_lm", **settings})).serving()
+    (data := consumer()).load_state_dict(json.loads((LATER / "card_state.json").read_text()))
+    assert take(data, 2) == expected(source, [1, 2])
 
 
 @pytest.mark.parametrize("name", misread.CASES)

@@ -20,6 +20,8 @@ SUITES = [
     "tokenizing",
     "corpora",
     "packing",
+    "teacher",
+    "students",
     "gpu",
 ]
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from batchspool.common.kernels import word
 from batchspool.producers import CausalLM
 from batchspool.producers.sources import hub, sharing
 
@@ -29,7 +30,7 @@ def run(corpus):
     with scratch() as folder:
         large, small = (
             write_shards(folder / "large", texts, 21),
-            write_shards(folder / "small", texts[::8], 4),
+            write_shards(folder / "small", texts[::4], 6),
         )
         cache, size = folder / "cache", megabytes_in(large)
         isolated(prepare, cache, small, gpt2)  # Compiles the kernels.
@@ -82,6 +83,7 @@ def prepare(cache, corpus, tokenizer, workers=CORES):
     import gigatoken  # noqa: F401
     from transformers import AutoTokenizer, BertTokenizer, GPT2Tokenizer, T5Tokenizer  # noqa: F401
 
+    word(np.uint64(0), 0)  # numba imports most of itself on its first call.
     os.environ["BATCHSPOOL_CACHE"] = str(cache)
     started = time.perf_counter()
     with sharing.working_with(sharing.Processes(workers) if workers else sharing.Crew()):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Container, Iterator
+from dataclasses import replace
 
 import click
 from pydantic import BaseModel
@@ -42,6 +43,7 @@ def starter(name: str) -> str:
     """Return a bundled config, with the settings that it leaves out as comments in their places."""
     top, bracket, tables = _text_of(name).partition("\n[")
     from ..producers.registry import resolve
+    from ..producers.teacher.settings import TeacherSettings
     from ..trainer.settings import TrainSettings
 
     def others(model: type[BaseModel], given: Container[str]) -> str:
@@ -52,5 +54,9 @@ def starter(name: str) -> str:
         )
 
     config = load_config(name)
-    text = f"{top.rstrip()}\n\n{others(resolve(config)[0].Config, config.stream)}{bracket}{tables}"
+    provider = resolve(replace(config, stream=config.stream | {"teacher": None}))[0]
+    tables = tables.replace(
+        "teacher]\n", f"teacher]\n{others(TeacherSettings, config.stream.get('teacher', ()))}"
+    )
+    text = f"{top.rstrip()}\n\n{others(provider.Config, config.stream)}{bracket}{tables}"
     return text + "\n[train]\n" * (not config.train) + others(TrainSettings, config.train)

@@ -25,12 +25,32 @@ out = click.option(
 )
 
 
+def _devices(context: click.Context, option: click.Parameter, text: str | None) -> tuple[str, ...]:
+    if text is None:
+        return ()
+    from ..producers.worker import check_device
+
+    try:
+        return tuple(check_device(name.strip()) for name in text.split(","))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+devices = click.option(
+    "--devices",
+    callback=_devices,
+    metavar="LIST",
+    help="For a teacher or a provider's own model, as in cuda:1,cuda:2. Workers take them in turn.",
+)
+
+
 def workers(least: int, more_help: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
     return click.option(
         "--workers",
         type=click.IntRange(least, 4096),
         metavar="N",
-        help=f"Run N producer processes, and replace any that die or hang.{more_help}  [default: 1]",
+        help=f"Run N producer processes, and replace any that die or hang.{more_help}  "
+        "[default: 1, or one a device]",
     )
 
 

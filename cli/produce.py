@@ -19,6 +19,7 @@ from .options import checked_config, set_verbose
 @options.queue
 @options.overrides
 @options.workers(0, " With 0, produce in this process, as a debugger needs.")
+@options.devices
 @click.option("--ray", "address", metavar="ADDRESS", help="Run the workers on this Ray cluster, or `auto`.")
 @click.option("--cpus-per-worker", type=click.FloatRange(0), help="What each asks Ray for.  [default: 1]")
 @click.option("--gpus-per-worker", type=click.FloatRange(0), help="What each asks Ray for.  [default: 0]")
@@ -28,6 +29,7 @@ def produce(
     queue: str,
     overrides: tuple[str, ...],
     workers: int | None,
+    devices: tuple[str, ...],
     address: str | None,
     cpus_per_worker: float | None,
     gpus_per_worker: float | None,
@@ -38,11 +40,14 @@ def produce(
     resources = {key: value for key, value in asked.items() if value is not None}
     if resources and not address:
         raise click.UsageError("--cpus-per-worker and --gpus-per-worker need --ray")
+    if devices and address:
+        raise click.UsageError("Ray chooses the devices. Use --gpus-per-worker in place of --devices")
     loaded = checked_config(config, overrides)
     set_verbose(verbose)
     from ..producers.serving import loop
     from ..producers.serving.ray_workers import produce_on_ray
     from ..producers.serving.supervisor import supervise
+    from ..producers.worker import give_device
 
     stop_on_signals()
     ticker = Ticker(queue, loaded.name)
@@ -50,8 +55,10 @@ def produce(
         if address:
             produce_on_ray(loaded, queue, address, workers or 1, resources, ticker.tick)
         elif workers != 0:
-            supervise(loaded, queue, workers or 1, ticker.tick)
+            supervise(loaded, queue, workers or len(devices) or 1, ticker.tick, devices)
         else:
+            if devices:
+                give_device(devices[0])
             loop.produce(loaded, queue, report=ticker.tick)
     except KeyboardInterrupt:  # Not only `Stopped`: Ray replaces that with a plain one.
         console.print("Producer stopped.")

@@ -1,6 +1,7 @@
 """`batchspool status`: look at a queue without changing it. This imports no torch."""
 
 import json
+import math
 import os
 import sys
 import time
@@ -20,6 +21,8 @@ from . import options
 
 WAITING_SHARE = 0.05
 BUSY_SHARE = 0.6
+MOST_WAITING = 0.99
+"""A trainer that waits more has shown too little of its own speed to go by."""
 _STREAM_KEYS = (
     "name",
     "provider",
@@ -38,7 +41,7 @@ def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
     try:
         peers, meta, cursors = _live_peers(roster), read_meta(queue), list_cursors(queue)
         notes = (read_note(queue, tag=tag) for tag in reversed(list_notes(queue).values()))
-        status = {
+        status: dict[str, Any] = {
             "queue": queue.root,
             "stream": meta
             and {key: getattr(meta, key) for key in _STREAM_KEYS} | {"settings": meta.stream},
@@ -50,6 +53,7 @@ def read_status(queue: QueueDir, roster: Roster) -> dict[str, Any]:
     except OSError as error:
         raise QueueError(f"cannot read {queue}: {error}") from None
     status["bottleneck"], status["verdict"] = _verdict(status)
+    status["more_workers"] = _more_workers(status) if status["bottleneck"] == "producers" else 0
     return status
 
 
@@ -107,8 +111,21 @@ def _verdict(status: dict[str, Any]) -> tuple[str | None, str]:
     if waits < WAITING_SHARE:
         return "trainer", f"{said}: the data keeps up, and the trainer is the bottleneck"
     if busy >= BUSY_SHARE:
-        return "producers", f"{said}: the producers are the bottleneck; add producers (--workers)"
+        more = (
+            f"{'At least' if waits > MOST_WAITING else 'About'} {_more_workers(status)} more would keep up"
+        )
+        return "producers", f"{said}: the producers are the bottleneck; add producers (--workers). {more}"
     return "queue", f"{said} though producers are idle: raise batches_per_file or max_backlog_files"
+
+
+def _more_workers(status: dict[str, Any]) -> int:
+    """Return how many more of the present kind would feed the trainer that waits most.
+
+    It now gets the rows of the time in which it does not wait, from the work that the producers do.
+    """
+    shares = [one["busy_share"] for one in status["producers"] if one["state"] == State.SERVING]
+    waits = max((one["wait_share"] for one in status["trainers"]), default=0)
+    return max(math.ceil(round(sum(shares) / (1 - min(waits, MOST_WAITING)), 2)) - len(shares), 1)
 
 
 def status_lines(status: dict[str, Any]) -> list[str]:

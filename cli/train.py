@@ -55,6 +55,7 @@ def _train_table(overrides: tuple[str, ...]) -> dict[str, Any]:
 @options.overrides
 @options.out
 @options.workers(1)
+@options.devices
 @options.verbose
 def run(
     config: str,
@@ -62,6 +63,7 @@ def run(
     overrides: tuple[str, ...],
     out: str | None,
     workers: int | None,
+    devices: tuple[str, ...],
     verbose: bool,
 ) -> None:
     """Produce and train at once, in one terminal."""
@@ -71,7 +73,7 @@ def run(
     from ..trainer.train import train
 
     stop_on_signals()
-    with in_background(loaded, queue, workers or 1):
+    with in_background(loaded, queue, workers or len(devices) or 1, devices):
         run_dir = train(queue, Path(out) if out else None, loaded.train, name=loaded.name)
     _print_sample(run_dir)
 

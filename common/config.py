@@ -89,7 +89,7 @@ def locate_all(value: Any, folder: Path | None) -> Any:
 BUNDLED = Path(__file__).parent.parent / "configs"
 _NAMING_KEYS = {
     *("corpus", "val_corpus", "tokenizer", "tokenizer_revision", "chat_template"),
-    *("text_field", "alphabet", "name", "model"),
+    *("text_field", "alphabet", "name", "model", "revision"),
 }
 """Their values are names, so `1.10`, `1_000` and `2024-01-01` are taken as typed."""
 

@@ -13,6 +13,7 @@ from ..common.format.stream import Stream
 from ..common.format.text import TextCodec
 from .dataset import DatasetConsumer
 from .device import Batch
+from .losses import distillation_loss, loss_divisor, preference_loss
 from .packed_models import call_model, model_inputs
 
 __all__ = [
@@ -28,5 +29,8 @@ __all__ = [
     "StreamMismatchError",
     "TextCodec",
     "call_model",
+    "distillation_loss",
+    "loss_divisor",
     "model_inputs",
+    "preference_loss",
 ]

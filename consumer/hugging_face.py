@@ -4,6 +4,7 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..common.format.meta import IGNORE_INDEX, Meta, by_role
 from .dataset import DatasetConsumer
 from .device import Batch
 from .evaluation import FILLER, Loader, evaluation_rows
+from .losses import count_losses, distillation_loss, loss_divisor, preference_loss
 from .packed_models import model_inputs
 
 transformers = require("transformers", "hf")
@@ -29,6 +31,8 @@ accelerate = require("accelerate.utils", "hf")
 log = logging.getLogger("batchspool")
 
 STATE_KEY = "batchspool"
+_TARGETS, _DIVISOR = "batchspool_batch", "batchspool_divisor"
+"""They travel to `compute_loss` among the model's inputs."""
 
 
 class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
@@ -42,6 +46,8 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         eval_batches: Evaluate on at most this many of the stream's batches. By default, one full pass
             over `val`, or 50 batches if it has no epochs.
         inputs: Turns a batch into the model's keyword arguments, if the default does not fit.
+        loss_options: If the stream has a teacher, the loss is `distillation_loss`, or `preference_loss` for
+            `chat_dpo`, and these are its keyword arguments. A student's `eval_loss` is on the labels alone.
     """
 
     def __init__(
@@ -50,6 +56,7 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         data: DatasetConsumer,
         eval_batches: int | None = None,
         inputs: Callable[[Batch], Mapping[str, Any]] | None = None,
+        loss_options: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, train_dataset=None, eval_dataset=data, **kwargs)
@@ -64,6 +71,11 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         self.data, self._eval_batches, self._inputs = data, eval_batches, inputs or self._usual_inputs
         self._meta = Meta.of(data.meta)
         self._takes_ids = "input_ids" in inspect.signature(self.model.forward).parameters
+        self._loss = None if inputs or self.compute_loss_func else self._teachers_loss(loss_options or {})
+        if loss_options and not self._loss:
+            raise ConfigError(
+                "loss_options needs a stream with a teacher, and no inputs= or loss of your own"
+            )
         self._epochs = _Epochs(self)
         # Of the evaluation in progress: each batch's summed loss and weight, and the last one's real rows.
         self._losses: list[tuple[float, int]] = []
@@ -98,6 +110,40 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         finally:
             own.max_steps = given_steps  # The arguments may serve another run.
 
+    def _teachers_loss(self, options: Mapping[str, Any]) -> Callable[..., torch.Tensor] | None:
+        keep = self._meta.own["teacher"]["keep"] if "teacher.model" in self._meta.stream else None
+        if self._meta.own.get("training_type") == "DPO":
+            for module in self.model.modules():  # As in TRL, since the reference has none either.
+                if isinstance(module, torch.nn.Dropout):
+                    module.p = 0
+            return partial(preference_loss, **options)
+        if keep not in (None, "top_k", "samples"):
+            raise ConfigError(
+                f"QueueTrainer has no loss for a teacher's {keep}. Pass `inputs=` to say what the model is "
+                "given, and compute the loss in the model or in `compute_loss`."
+            )
+        return partial(distillation_loss, **options) if keep else None
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Given no count, the Trainer averages a step's losses. So each gets its share of the divisor."""
+        samples, count = super().get_batch_samples(*args, **kwargs)
+        if not (self._loss and samples):
+            return samples, count
+        divisor = loss_divisor([sample[_TARGETS] for sample in samples]) / len(samples)
+        return [sample | {_DIVISOR: divisor} for sample in samples], None
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not (self._loss and _TARGETS in inputs):
+            return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
+        outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, _DIVISOR, "labels")})
+        batch, options = inputs[_TARGETS], {"divisor": inputs.get(_DIVISOR)}
+        if _DIVISOR not in inputs and "pairs" not in batch:
+            options["hard_weight"] = 1
+        loss = self._loss(outputs["logits"], batch, **options)
+        return (loss, outputs) if return_outputs else loss
+
     def get_train_dataloader(self) -> Loader[Mapping[str, Any]]:
         self._train_batch_size = self.args.per_device_train_batch_size = self.data.batch_size
         return Loader(self._train_inputs)
@@ -125,6 +171,8 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             self._weight = self._real_rows and (
                 int((labels != IGNORE_INDEX).sum()) if has_tokens else self._real_rows
             )
+            if _TARGETS in inputs:
+                self._weight = int(count_losses(batch)) * bool(self._real_rows)
             yield inputs
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -166,8 +214,14 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         super()._save_checkpoint(*args, **kwargs)
 
     def _usual_inputs(self, batch: Batch) -> Mapping[str, Any]:
+        inputs = self._model_inputs(batch)
+        if not self._loss:
+            return inputs
+        return {k: v for k, v in inputs.items() if not k.startswith("teacher_")} | {_TARGETS: batch}
+
+    def _model_inputs(self, batch: Batch) -> Mapping[str, Any]:
         kind, fields = self._meta.own.get("training_type"), by_role(batch, self._meta.field_roles)
-        if kind == "SFT":
+        if kind in ("SFT", "DPO"):
             inputs = model_inputs(self.model, self._prepare_input(fields | {"input_ids": fields["inputs"]}))
             if "cu_seq_lens_q" in inputs and self.args.n_gpu > 1:
                 raise ConfigError(

@@ -54,9 +54,12 @@ def model_inputs(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Any
     return inputs | known[case](batch["position_ids"])
 
 
-def call_model(model: nn.Module, batch: Mapping[str, Tensor]) -> Any:
-    """Return `model`'s output for a `chat_sft` batch. Its `.loss` is the mean over the labelled tokens."""
-    return model(**model_inputs(model, batch))
+def call_model(model: nn.Module, batch: Mapping[str, Tensor], *, loss: bool = True) -> Any:
+    """Return `model`'s output for a batch of chats. Its `.loss` is the mean over the labelled tokens.
+
+    Without `loss` the model is not given the labels, which saves it two copies of its logits.
+    """
+    return model(**model_inputs(model, {k: v for k, v in batch.items() if loss or k != "labels"}))
 
 
 def _by_positions(positions: Tensor) -> dict[str, Any]:

@@ -188,6 +188,8 @@ class QueueSession:
         peers = self._everyone.look()
         count = largest(peers, meta, "max_backlog_files")
         live = (cursor for cursor in cursors if cursor.tag == file.tag and present(peers, cursor.owner))
+        if meta.is_costly:  # The producers drop those that exceed max_backlog_bytes.
+            return any(file.file_idx in cursor.share.files_ahead(meta.rows_per_file) for cursor in live)
         return any(file.file_idx in cursor.share.files(meta.rows_per_file, count) for cursor in live)
 
     @contextmanager

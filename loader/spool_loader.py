@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 
 from ..common.errors import ConfigError, StreamMismatchError
+from ..common.format.meta import Reproducible
 from ..common.format.migrations import LOADER_VERSION
 from ..consumer.dataset import place_of
 from ..consumer.state import check_index
@@ -52,7 +53,8 @@ class SpoolLoader:
         rank, world_size: The data-parallel position, by default torch.distributed's. Set `world_size=1`
             for a dataset that you have divided among the ranks yourself.
         bad_examples: With "skip", an example that raises is replaced by another, and counted in `stats`.
-        reproducible: False for a dataset that cannot give the same bits twice. The order stays exact.
+        reproducible: "within_rounding" for a dataset whose floats may round otherwise each time, or False
+            for one that may give other values. The order stays exact.
         dataset_id: With `queue`, your own name for the dataset, compared in place of its hash.
         batches_per_file: By default, as many as take a tenth of a second or 16 MB.
 
@@ -88,7 +90,7 @@ class SpoolLoader:
         rank: int | None = None,
         world_size: int | None = None,
         bad_examples: Literal["raise", "skip"] = "raise",
-        reproducible: bool = True,
+        reproducible: Reproducible = True,
         dataset_id: str | None = None,
         batches_per_file: int | None = None,
     ) -> None:

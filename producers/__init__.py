@@ -7,6 +7,7 @@ from .base import DataProviderBase, FileRequest
 from .builtin.byte_words import ByteWords
 from .builtin.causal_lm import CausalLM
 from .builtin.char_diffusion import CharDiffusion
+from .builtin.chat_dpo import ChatDPO
 from .builtin.chat_sft import ChatSFT
 from .builtin.dataset import DatasetProvider
 from .builtin.fim import FillInTheMiddle
@@ -22,7 +23,16 @@ Windows = Rows
 
 BUILT_IN.update(
     (cls.type_name, cls)
-    for cls in (CharDiffusion, CausalLM, FillInTheMiddle, ByteWords, ChatSFT, Mixture, DatasetProvider)
+    for cls in (
+        CharDiffusion,
+        CausalLM,
+        FillInTheMiddle,
+        ByteWords,
+        ChatSFT,
+        ChatDPO,
+        Mixture,
+        DatasetProvider,
+    )
 )
 
 __all__ = [
@@ -31,6 +41,7 @@ __all__ = [
     "ByteWords",
     "CausalLM",
     "CharDiffusion",
+    "ChatDPO",
     "ChatSFT",
     "ConfigError",
     "CorpusError",

@@ -19,9 +19,10 @@ from ..common.format import schema as schemas
 from ..common.format.collated import PackedBatches
 from ..common.format.files import Contents, Tensors
 from ..common.format.memory import MAX_FILE_BYTES, check_file_size
-from ..common.format.meta import ROLES, usual_roles
+from ..common.format.meta import ROLES, Reproducible, usual_roles
 from ..common.format.stream import SIZES, Stream, differences
 from ..common.protocol.directory import SPLITS, check_split
+from . import worker
 from .collating import conform, cut_batches, refuse_other_size
 from .columns import Columns, NotRows, Value, as_values, complete_schema
 from .fingerprint import NOT_CONTENT, code_hash, content_of, name_of
@@ -115,8 +116,12 @@ class DataProviderBase:
         def _locate_paths(cls, value: Any, info: ValidationInfo) -> Any:
             return locate_all(value, folder_of(info))
 
-    reproducible: bool = True
-    """Set to False if files cannot be exact. They must still follow their address, and keep no state."""
+    reproducible: Reproducible = True
+    """Set it to "within_rounding" if floating-point values may round otherwise, as those of a model do, and
+    all else is exact. Set it to False if files cannot be exact. They must still follow their address."""
+
+    rounded_fields: Sequence[str] = ()
+    """With "within_rounding": the integer fields that rounding can tip, such as a model's likeliest ids."""
 
     size_independent: ClassVar[bool] = False
     """Set it if `sample_file` makes each row from its number alone, as with `steps.epoch_order`. A run then
@@ -151,6 +156,11 @@ class DataProviderBase:
     def split_names(self) -> Sequence[str]:
         """The splits that requests may name, "train" first. For others, set it on the class."""
         return SPLITS
+
+    @cached_property
+    def device(self) -> Any:
+        """The `torch.device` for a model: this worker's from `--devices`, or else CUDA if there is any."""
+        return torch.device(worker.place.device or worker.default_device())
 
     def setup(self) -> None:
         """Load data or a model. This runs once in each worker."""
@@ -202,12 +212,18 @@ class DataProviderBase:
         """Return the content settings that a state of format 1 has another value for. None matches any."""
         return {}
 
+    @classmethod
+    def teacher_keeps(cls, config: Any) -> str:
+        """Return what a `[teacher]` keeps, unless its table says."""
+        return "top_k"
+
     def why_not_reproducible(self, differing: list[str]) -> str:
         """Return the message for a first file that gave other values when it was built again."""
         return (
             f"{type(self).__name__} is not reproducible: building the same file twice gave different "
             f"values in {differing}, so a resumed run would see other data. {REMEDY} If only rounding "
-            "differs, as with a model on a GPU, set `reproducible = False` on the class."
+            'differs, as with a model on a GPU, set `reproducible = "within_rounding"` on the class. For '
+            "fresh draws each time, set `reproducible = False`."
         )
 
     def backlog_bytes(self, file_bytes: int) -> int:
@@ -335,16 +351,20 @@ class DataProviderBase:
         self.fields = fields
         return columns.tensors()
 
+    def contents_of(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> Contents:
+        """The same as `build_file`, but the last file is kept. Do not change it."""
+        address = (split, file_idx, json.dumps(dict(controls)))
+        if self._last_file is None or self._last_file[0] != address:
+            self._last_file = (address, self.build_file(split, file_idx, controls))
+        return self._last_file[1]
+
     def batch(self, split: str, index: int, controls: Mapping[str, Any] | None = None) -> Any:
-        """Return one batch as a consumer would receive it, with no queue. The last file is kept."""
+        """Return one batch as a consumer would receive it, with no queue."""
         if index < 0:
             raise ConfigError(f"a batch index is at least 0, not {index}")
         with global_generators_kept():
             file_idx, within = divmod(index, self.file_batches)
-            address = (split, file_idx, json.dumps(dict(controls or {})))
-            if self._last_file is None or self._last_file[0] != address:
-                self._last_file = (address, self.build_file(split, file_idx, controls))
-        contents = self._last_file[1]
+            contents = self.contents_of(split, file_idx, controls or {})
         if isinstance(contents, PackedBatches):
             return contents[within].unpack()
         rows = slice(within * self.config.batch_size, (within + 1) * self.config.batch_size)

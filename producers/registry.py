@@ -11,6 +11,7 @@ from ..common.format.stream import Stream
 from .base import DataProviderBase
 from .plugins import find_class, users_traceback
 from .randomness import global_generators_kept, seed_all
+from .teacher.provider import Taught
 
 BUILT_IN: dict[str, type[DataProviderBase]] = {}
 """By name in configs. The package's `__init__` fills it, so that a mixture can use this module."""
@@ -21,16 +22,22 @@ def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Co
     values = dict(config.stream)
     spec = values.pop("provider", None)
     if isinstance(spec, type) and issubclass(spec, DataProviderBase):
-        return spec, validate(spec.Config, values, folders=config.folders)
-    if not isinstance(spec, str):
+        cls = spec
+    elif isinstance(spec, str):
+        cls = find_class(spec, DataProviderBase, BUILT_IN, config.folders.get("provider"))
+    else:
         raise ConfigError(
             f'bad config: {config.name} needs a line such as provider = "char_diffusion" '
             'or provider = "my_file.py:MyProvider"'
         )
-    cls = find_class(spec, DataProviderBase, BUILT_IN, config.folders.get("provider"))
     if not (isinstance(cls.Config, type) and issubclass(cls.Config, DataProviderBase.Config)):
         raise ConfigError(f"{cls.__name__}.Config must subclass DataProviderBase.Config")
-    return cls, validate(cls.Config, values, folders=config.folders)
+    # A provider may have a setting of its own by this name.
+    table = None if "teacher" in cls.Config.model_fields else values.pop("teacher", None)
+    settings = validate(cls.Config, values, folders=config.folders)
+    if table is None:
+        return cls, settings
+    return Taught, Taught.around(cls, settings, table, config.folders.get("teacher"))
 
 
 def load_provider(config: Config) -> DataProviderBase:

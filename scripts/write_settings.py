@@ -3,18 +3,20 @@
 from pathlib import Path
 
 from batchspool.cli.configs import settings_of
-from batchspool.producers import DataProviderBase, Selector
+from batchspool.producers import ChatDPO, ChatSFT, DataProviderBase, Selector
 from batchspool.producers.registry import BUILT_IN
 from batchspool.producers.sources.settings import CorpusSettings
 from batchspool.producers.steps import selection
+from batchspool.producers.teacher.settings import TeacherSettings
 from batchspool.trainer.settings import PRESETS, TrainSettings
 
 PAGE = Path(__file__).parent.parent / "docs/settings.md"
 INTRODUCTION = """# Settings
 
 `provider` is a built-in name, `file.py:Class` or `module:Class`. An unknown key is an error. Every key
-but `max_backlog_files`, `max_backlog_bytes`, `max_build_s`, `reproducible`, `val_loss_stale_count` and
-those in `[train]` is part of the stream's fingerprint, where files and tokenizers count by their content.
+but `max_backlog_files`, `max_backlog_bytes`, `max_build_s`, `reproducible`, `val_loss_stale_count`, the
+teacher's `device`, `dtype` and `micro_batch_tokens`, and those in `[train]` is part of the stream's
+fingerprint, where files, tokenizers and models count by their content.
 Some providers [leave out](consumer.md#positions-and-batch-sizes) `batch_size` and `batches_per_file` too.
 """
 
@@ -35,7 +37,11 @@ def page():
     for name, provider in BUILT_IN.items():
         reads_text = issubclass(provider.Config, CorpusSettings)
         parent = CorpusSettings if reads_text else DataProviderBase.Config
-        text += section(f"`{name}`", provider.Config, parent, "Besides those for text:" * reads_text)
+        note = "Besides those for text:" * reads_text
+        if provider is ChatDPO:
+            parent, note = ChatSFT.Config, "As for `chat_sft`, but:"
+        text += section(f"`{name}`", provider.Config, parent, note)
+    text += section("`[teacher]`", TeacherSettings)
     text += section("Every stage", Selector)
     for name, selector in selection.BUILT_IN.items():
         if selector.model_fields.keys() - Selector.model_fields.keys():

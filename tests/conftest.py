@@ -11,7 +11,7 @@ from small_tokenizers import make_chat_model, train_tokenizers
 from support import Command, Producer, can, finish
 
 from batchspool.consumer import DatasetConsumer
-from batchspool.producers.sources import preparing, shards
+from batchspool.producers.sources import hub, preparing, shards
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +31,15 @@ def tokenizers(tmp_path_factory):
 def chat_model(tmp_path_factory, tokenizers):
     """A folder with a tiny random model, and its tokenizer with a ChatML template."""
     return make_chat_model(tokenizers["byte_level"], tmp_path_factory.mktemp("chat_model"))
+
+
+@pytest.fixture(scope="session")
+def masking_tokenizer(tmp_path_factory, tokenizers):
+    """A folder with a tokenizer that has a mask of its own."""
+    hub.load_tokenizer(tokenizers["wordpiece"]).save_pretrained(
+        folder := tmp_path_factory.mktemp("masking")
+    )
+    return folder
 
 
 @pytest.fixture(autouse=True)

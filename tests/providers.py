@@ -249,3 +249,28 @@ class Named(Epochal):
 
     def sample_file(self, request):
         return super().sample_file(request) | {"name": ["a"] * request.rows}
+
+
+class OwnTeacher(Numbered):
+    class Config(Numbered.Config):
+        teacher: str = ""
+
+
+class Renamed(CharDiffusion):
+    """Masked rows under the names that chats have, whose labels are shifted."""
+
+    def build_meta(self):
+        return {key: value for key, value in super().build_meta().items() if key != "batch_schema"}
+
+    def sample_file(self, request):
+        rows = super().sample_file(request)
+        return {"input_ids": rows["x"].astype("int64"), "labels": rows["y"].astype("int64")}
+
+
+class OnDevice(Numbered):
+    class Config(Numbered.Config):
+        log: str
+
+    def setup(self):
+        with open(self.config.log, "a") as file:
+            print(self.device, file=file)

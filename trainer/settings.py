@@ -72,6 +72,13 @@ class TrainSettings(Settings):
     causal_weight: float = Field(
         0.5, ge=0, le=1, description="Fill in the middle: the causal loss's share. Gaps get the rest."
     )
+    hard_weight: float = Field(
+        0.0, ge=0, le=1, description="With a teacher: the share of the loss that is on the labels."
+    )
+    temperature: float | None = Field(
+        None, gt=0, description="With a teacher. By default 1, or that at which its samples are drawn."
+    )
+    beta: float = Field(0.1, gt=0, description="DPO: a larger one keeps the model nearer to its reference.")
     eval_every: int = Field(100, ge=1, description="Steps between evaluations.")
     eval_batches: int = Field(
         10, ge=1, description="Size of the validation set, if val has no epochs or you set this."
@@ -103,7 +110,7 @@ def with_preset(table: Mapping[str, Any], training_type: object, *, on_cuda: boo
     """Fill in what `table` leaves open. Only its own keys count as `model_fields_set`."""
     preset = check_settings(table).preset
     if preset == "auto":
-        preset = "finetune" if training_type == "SFT" else "large" if on_cuda else "small"
+        preset = "finetune" if training_type in ("SFT", "DPO") else "large" if on_cuda else "small"
     values = {**check_settings({}).model_dump(), **PRESETS[preset], **table, "preset": preset}
     return TrainSettings.model_construct(set(table), **dict(check_settings(values)))
 

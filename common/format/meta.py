@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypeVar
+from typing import Any, Final, Literal, Self, TypeVar
 
 from ..protocol.directory import QueueDir
 from . import records
@@ -14,6 +14,9 @@ T = TypeVar("T")
 
 META = "meta.pkl"
 IGNORE_INDEX = -100
+WITHIN_ROUNDING: Final = "within_rounding"
+Reproducible = bool | Literal["within_rounding"]
+"""Exact, inexact, or exact apart from the rounding of floating-point values."""
 ROLES = {
     "inputs": ("x", "input_ids"),
     "labels": ("y", "labels"),
@@ -63,7 +66,7 @@ class Meta:
     """A hash of the schema and the vocabulary, which a running trainer relies on."""
     code: str | None
     """A hash of the source that makes the rows."""
-    reproducible: bool
+    reproducible: Reproducible
     first_files: str | None
     """A hash of each split's first rows and of the tokenizer's behaviour, if they are reproducible."""
     made_with: dict[str, Any] | None
@@ -97,6 +100,11 @@ class Meta:
     @property
     def rows_per_file(self) -> int:
         return self.batch_size * self.batches_per_file
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a model makes its files, so that it is worth disk and patience to make each only once."""
+        return self.reproducible == WITHIN_ROUNDING or "teacher.model" in self.stream
 
     @property
     def filing(self) -> dict[str, Any]:

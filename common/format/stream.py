@@ -67,14 +67,14 @@ def changed_batches(ours: Sampled, theirs: Sampled, here: str, there: str) -> st
     """Return the likely cause if the same settings have given other first files.
 
     There is nothing to compare if either side is inexact, or lacks `made_with`, as those of format 1 do.
-    Nor is there if only one is from after its stream was `mended`.
+    Nor is there if only one is from after its stream was `mended`, or has hashed only its exact values.
     """
     if not (ours.first_files and ours.made_with and theirs.first_files and theirs.made_with):
         return None
     if ours.first_files == theirs.first_files:
         return None
     mine, other = dict(ours.made_with), dict(theirs.made_with)
-    if mine.get("mended") != other.get("mended"):
+    if any(mine.get(key) != other.get(key) for key in ("mended", "hashed")):
         return None
     causes = {
         "code": "the provider's code, a default that is written in it, or batchspool has changed",

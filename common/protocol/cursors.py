@@ -30,10 +30,14 @@ class Share(NamedTuple):
             row, offset = row + self.stride - offset, 0
         return Share(row, self.stride, self.stop, self.size, offset)
 
+    def files_ahead(self, rows_per_file: int) -> range:
+        """Return the indexes of all the files from the next row's to the last one's."""
+        return range(self.start // rows_per_file, (self.stop - 1) // rows_per_file + 1)
+
     def files(self, rows_per_file: int, count: int) -> Sequence[int]:
         """Return the indexes of the next `count` files that hold any of these rows."""
         if self.stride - self.size < rows_per_file and self.start < self.stop:  # No gap holds a whole file.
-            return range(self.start // rows_per_file, (self.stop - 1) // rows_per_file + 1)[:count]
+            return self.files_ahead(rows_per_file)[:count]
         indexes: list[int] = []
         share = self
         while share.start < share.stop and len(indexes) < count:

@@ -40,5 +40,5 @@ class CausalLM(CorpusProvider):
         request.accept_controls()
         text, width = self.text_of(request.split), self.config.block_size
         starts = width * steps.epoch_order(request, self._rows[request.split])
-        rows = steps.cut_windows(text, starts, width, len(text) - 1 - starts)
-        return {"x": rows.tokens, "y": steps.next_tokens(rows, text)}
+        rows, labels = steps.causal_windows(text, starts, width)
+        return {"x": rows.tokens, "y": labels}

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class ChatSFT(FileProvider):
 
     type_name = "chat_sft"
     size_independent = True
+    recipe: ClassVar[type[ChatRecipe]] = ChatRecipe
 
     class Config(ChatSettings):
         pass
@@ -51,9 +52,10 @@ class ChatSFT(FileProvider):
     def corpus(self) -> Corpus:
         settings = self.config.model_dump(mode="json", include=_PREPARING)
         tokenizer = [self.config.tokenizer_content(), self.config.tokenizer_as_loaded()]
-        key = digest([PREPARATION_VERSION, tokenizer, content_of(self.config.chat_template), settings])
-        recipe = ChatRecipe(self.config, key)
-        return Corpus(self.config, key, lambda files, facts: recipe, Shape(joined=False))
+        template = content_of(self.config.chat_template)
+        key = digest([PREPARATION_VERSION, self.recipe.__name__, tokenizer, template, settings])
+        recipe = self.recipe(self.config, key)
+        return Corpus(self.config, key, lambda files, facts: recipe, Shape(False, recipe.has_sides))
 
     def setup(self) -> None:
         config, corpus = self.config, self.corpus
@@ -103,6 +105,7 @@ class ChatSFT(FileProvider):
 _DROPPED = {
     "no_reply": "with no reply to train on",
     "too_long": "too long",
+    "same_replies": "with two equal replies",
     "marked_bad": "marked as bad answers",
     "skipped": "skipped as bad records",
     "in_validation": "also in validation",

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationInfo, field_validator
 from ...common.config import Settings, folder_of, validate
 from ...common.errors import ConfigError, ExampleError
 from ...common.format.collated import ERROR, Noted
+from ...common.format.meta import Reproducible
 from ...common.protocol.directory import SPLITS
 from .. import worker
 from ..base import DataProviderBase, FileRequest
@@ -31,8 +32,9 @@ class Function(Settings):
 class DatasetSettings(DataProviderBase.Config):
     """Those that `SpoolLoader` has too."""
 
-    reproducible: Annotated[bool, NOT_CONTENT] = Field(
-        True, description="False if the same seed cannot give the same bits, as on a GPU."
+    reproducible: Annotated[Reproducible, NOT_CONTENT] = Field(
+        True,
+        description='`"within_rounding"` if floats may round otherwise, as on a GPU. False for any change.',
     )
     dataset_id: str | None = Field(
         None, description="A name that a `SpoolLoader` must match, in place of a hash of the objects."
@@ -134,5 +136,6 @@ class DatasetProvider(DataProviderBase):
             "data. The generators of random, np.random and torch are seeded for each batch, as are those "
             "that the dataset and collate_fn keep. Look for np.random.default_rng() with no seed inside a "
             "call, a counter or an iterator, the clock, or a transform that edits stored data in place. If "
-            "that is as you want it, set reproducible=False: the order stays exact, and the values do not."
+            "that is as you want it, set reproducible=False: the order stays exact, and the values do not. "
+            'If only the rounding of floats differs, set reproducible="within_rounding".'
         )

@@ -14,6 +14,7 @@ from pydantic import Field, NonNegativeFloat, TypeAdapter, ValidationInfo, field
 from ...common.config import Config as RawConfig
 from ...common.config import Settings, folder_of, suggest
 from ...common.errors import ConfigError
+from ...common.format.meta import WITHIN_ROUNDING
 from ...common.format.schema import narrowest
 from ..base import DataProviderBase, FileRequest, Origins, schema
 from ..columns import as_array, as_values
@@ -24,6 +25,7 @@ from ..sources.corpus import FileProvider
 from ..sources.leaks import find_leaks
 from ..sources.settings import CorpusSettings
 from ..steps.order import permuted_bits
+from ..teacher.provider import Taught
 
 SHARED = ("seed", "batch_size", "block_size", "batches_per_file")
 WEIGHT_STEPS = 10**6
@@ -138,6 +140,10 @@ class Mixture(DataProviderBase):
             for key, value in source.provider.format_1_settings(source.settings).items()
         }
 
+    @classmethod
+    def teacher_keeps(cls, config: Any) -> str:
+        return str(config.sources[0].provider.teacher_keeps(config.sources[0].settings))
+
     def setup(self) -> None:
         self._parts = [source.provider(source.settings) for source in self.config.sources]
         if all(isinstance(part.config, CorpusSettings) and "stoi" in part.own_meta for part in self._parts):
@@ -157,7 +163,9 @@ class Mixture(DataProviderBase):
         self._check_alike()
         self._keep_validation_out()
         self._give_each_its_own_order()
-        self.reproducible = all(part.reproducible for part in self._parts)
+        levels = [part.reproducible for part in self._parts]
+        self.reproducible = all(levels) and (WITHIN_ROUNDING if WITHIN_ROUNDING in levels else True)
+        self.rounded_fields = [name for part in self._parts for name in part.rounded_fields]
 
     @cached_property
     def split_names(self) -> Sequence[str]:
@@ -217,7 +225,7 @@ class Mixture(DataProviderBase):
         shared = {key: value for key, value in metas[0].items() if all(m.get(key) == value for m in metas)}
         for key in ("rows_per_epoch", "epoch_cycle"):  # Each source has epochs, but the mixture has none.
             shared.pop(key, None)
-        shared |= {"mended": meta["mended"] for meta in metas if "mended" in meta}
+        shared |= next(({"mended": meta["mended"]} for meta in metas if "mended" in meta), {})
         for name in ("left_out_of_train", "corpus_tokens"):
             if counts := [meta[name] for meta in metas if name in meta]:
                 keys = dict.fromkeys(key for own in counts for key in own)
@@ -296,4 +304,6 @@ def _source(table: Any, number: int, info: ValidationInfo) -> Any:
         )
     except ConfigError as error:
         raise ValueError(f"source {name}: {str(error).removeprefix('bad config: ')}") from None
+    if provider is Taught:
+        raise ValueError(f"source {name}: [teacher] belongs at the top, since all sources share it")
     return {"name": name, "weight": weight, "provider": provider, "settings": settings}

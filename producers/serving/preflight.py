@@ -1,5 +1,6 @@
 """Try a provider before it touches a queue, choose the size of its files, and describe its stream."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -12,16 +13,18 @@ from ...common.format import records
 from ...common.format.collated import PackedBatches
 from ...common.format.files import Contents, FileFormat
 from ...common.format.memory import check_file_size
-from ...common.format.meta import Meta
+from ...common.format.meta import WITHIN_ROUNDING, Meta
 from ...common.format.stream import digest
 from ...common.protocol.directory import FileId, check_split
 from ..base import USUAL_FILE_BYTES, DataProviderBase, batches_within, size_of
 from ..registry import wrap_provider_errors
-from .purity import check_purity, first_rows, hashes_of
+from ..teacher.provider import Taught
+from .purity import check_purity, exact_hashes, first_rows
 
 OVERHEAD_BYTES = 4096
 FILE_S, DATASET_FILE_S = 1.0, 0.1
 """How long a file may take to build, if its size is left open. A dataset gains little from long ones."""
+COSTLY_BATCHES = 2
 LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 """Their versions are recorded, to name a likely cause if the batches ever change."""
 
@@ -35,7 +38,7 @@ class Preflight:
     build_s: float
 
     def refile(self, batches: int) -> None:
-        """Put another number of batches into each file. The provider must be size independent."""
+        """Put another number of batches into each file than were tried."""
         meta, ratio = self.meta, batches / self.meta.batches_per_file
         if ratio != 1:
             self.provider.file_batches = meta.batches_per_file = batches
@@ -46,33 +49,38 @@ class Preflight:
 
 
 def run_preflight(provider: DataProviderBase) -> Preflight:
-    """Build the first files, and raise `ProviderError` if anything is amiss."""
-    config = provider.config
+    """Build the first files, and raise `ProviderError` if anything is amiss.
+
+    Where a model makes the files, little of its time goes on this. A teacher is left out of the checks, and
+    a provider that is exact within rounding is checked on files of a few batches.
+    """
+    config, checked = provider.config, provider.untaught if isinstance(provider, Taught) else provider
     size_independent = provider.is_size_independent(config)
     is_open = size_independent and config.leaves_file_size_open
-    with wrap_provider_errors(type(provider), "on its first files"):
+    with wrap_provider_errors(type(checked), "on its first files"):
         own = _checked_meta(provider)
-        if list(map(check_split, provider.split_names))[:1] != ["train"]:
-            raise ProviderError(f'split_names must begin with "train", and it is {provider.split_names!r}')
-        checked_batches, started = provider.file_batches, time.monotonic()
-        firsts = {split: _first_file(provider, split) for split in provider.split_names}
-        build_s = (time.monotonic() - started) / len(firsts)
-        check_purity(provider, firsts)
-        samples = {s: first_rows(provider, s, t) if size_independent else t for s, t in firsts.items()}
-        file_bytes = max(map(size_of, firsts.values())) + 8 * len(provider.fields) * checked_batches
-        batches = config.batches_per_file if size_independent else checked_batches
+        batches = provider.file_batches if is_open or not size_independent else config.batches_per_file
+        drawn_batches = checked.file_batches
+        firsts, build_s, hashes = _check_first_files(checked)
+        if checked is not provider:
+            checked.file_batches = drawn_batches
+        file_bytes = max(map(size_of, firsts.values()))
         if is_open and provider.is_known_pure:
             batches, file_bytes = _choose_by_samples(provider, file_bytes)
-        elif is_open:
-            batches = _choose_by_time(provider) if build_s > FILE_S else checked_batches
+        elif is_open and (checked is not provider or provider.reproducible == WITHIN_ROUNDING):
+            batches, first, build_s = _choose_by_trial(provider)
+            firsts, file_bytes = {"train": first}, size_of(first)
+        elif is_open and build_s > FILE_S:
+            batches = _choose_by_time(provider)
+        file_bytes += 8 * len(provider.fields) * provider.file_batches
         stream = provider.loaded_stream()  # Last, since a provider may read its data only when it builds.
         former = dict(provider.format_1_settings(config))
-    hashes = {split: hashes_of(contents, provider.fields) for split, contents in samples.items()}
     if provider.collated:
         own["first_batches"] = {split: digest(hashed) for split, hashed in hashes.items()}
         hashes["rows_per_epoch"] = own.get("rows_per_epoch", {})  # A dataset may grow at its end.
     made_with = {"code": stream.code, "tokenizer": own.get("tokenizer_hash"), **versions(*LIBRARIES)}
     made_with |= {"mended": own["mended"]} if "mended" in own else {}
+    made_with |= {"hashed": "exact values"} if checked.reproducible == WITHIN_ROUNDING else {}
     schema = [field.describe() for field in provider.fields]
     vocabulary = {
         key: repr(value)
@@ -109,6 +117,26 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
     return preflight
 
 
+def _check_first_files(provider: DataProviderBase) -> tuple[dict[str, Contents], float, dict[str, Any]]:
+    """Return each split's first file, the seconds that one took, and the hashes for saved states."""
+    if list(map(check_split, provider.split_names))[:1] != ["train"]:
+        raise ProviderError(f'split_names must begin with "train", and it is {provider.split_names!r}')
+    if provider.reproducible not in (True, False, WITHIN_ROUNDING):
+        raise ProviderError(
+            f'reproducible is True, False or "within_rounding", not {provider.reproducible!r}'
+        )
+    batches = provider.file_batches
+    if provider.reproducible == WITHIN_ROUNDING:
+        provider.file_batches = min(batches, COSTLY_BATCHES)
+    started = time.monotonic()
+    firsts = {split: _first_file(provider, split) for split in provider.split_names}
+    build_s = (time.monotonic() - started) / len(firsts)
+    check_purity(provider, firsts)
+    is_free = provider.is_size_independent(provider.config)
+    samples = {split: first_rows(provider, split, own) if is_free else own for split, own in firsts.items()}
+    return firsts, build_s, {split: exact_hashes(provider, own) for split, own in samples.items()}
+
+
 def _first_file(provider: DataProviderBase, split: str) -> Contents:
     """Return a copy, since a provider may build every file in the same buffers."""
     contents = provider.build_file(split, 0)
@@ -127,6 +155,24 @@ def _choose_by_time(provider: DataProviderBase) -> int:
         seconds.append(_timed_build(provider, 2)[0])
     batch_s = max(seconds[1] - seconds[0], 1e-9) / max(most - 1, 1)
     return min(most, batches_within(max(FILE_S, 10 * (seconds[0] - batch_s)) / batch_s))
+
+
+def _choose_by_trial(provider: DataProviderBase) -> tuple[int, Contents, float]:
+    """Return how many batches keep a file quick and small, and the last first file tried with its seconds.
+
+    Files grow from one batch, so this takes about a second, or else as long as one batch does.
+    """
+    config, provider.file_batches = provider.config, 1
+    most_bytes = min(USUAL_FILE_BYTES, (config.max_backlog_bytes or math.inf) / config.max_backlog_files)
+    if isinstance(provider, Taught):
+        _ = provider.teacher  # Loading it is no part of a file's time.
+    while True:
+        started, first = time.perf_counter(), _first_file(provider, "train")
+        spent_s, count = time.perf_counter() - started, provider.file_batches
+        fitting = batches_within(count * min(FILE_S / spent_s, most_bytes / size_of(first)))
+        if (batches := min(fitting, config.batches_per_file)) <= 4 * count:
+            return batches, first, spent_s
+        provider.file_batches = 4 * count
 
 
 def _choose_by_samples(provider: DataProviderBase, first_bytes: int) -> tuple[int, int]:

@@ -100,6 +100,8 @@ class Space:
 OVERDUE_S = 2.0
 OVERDUE_BUILDS = 5
 """A claim may be overtaken after `OVERDUE_S` plus this many of the longest recent builds."""
+COSTLY_PATIENCE = 20
+"""So many times longer if a model builds it and its owner has a heartbeat: its device may be slower."""
 BURST_SURVEYS = 30
 """Far files are built from one survey for this many times as long as it took."""
 HUNG_S = 300.0
@@ -120,7 +122,7 @@ class Publisher:
     ) -> None:
         self._provider, self._format = preflight.provider, FileFormat.of(preflight.meta)
         self._queue, self._owner, self._scheduler, self._report = queue, member.id, scheduler, report
-        self._pace = member.pace
+        self._pace, self._is_costly = member.pace, preflight.meta.is_costly
         self._firsts = {FileId(split, 0, scheduler.plain_tag): t for split, t in preflight.firsts.items()}
         self._unwritten: dict[FileId, Contents] = {}  # The last build, while there is no room for it.
         self._build_s = self._longest_s = preflight.build_s
@@ -134,7 +136,9 @@ class Publisher:
             rejected = set(list_notes(self._queue).values())
             files = [file for file in files if file.tag not in rejected]
         free = (file for file in files if file not in survey.claims)
-        overdue = (file for file in files if all(map(self._is_overdue, survey.claims[file])))
+        overdue = (
+            file for file in files if all(self._is_overdue(claim, survey) for claim in survey.claims[file])
+        )
         file, worked = next(free, None) or next(overdue, None), False
         while file and self.space.make_room(file, survey):
             worked = True
@@ -152,8 +156,12 @@ class Publisher:
             self._firsts.clear()
         return worked
 
-    def _is_overdue(self, claim: str) -> bool:
-        return self._scheduler.age_s(claim) > OVERDUE_S + OVERDUE_BUILDS * self._build_s
+    def _is_overdue(self, claim: str, survey: Survey) -> bool:
+        limit_s = OVERDUE_S + OVERDUE_BUILDS * self._build_s
+        if self._is_costly:
+            owner = next(draft.owner for draft in survey.drafts if draft.name == claim)
+            limit_s *= 1 if survey.peers[owner].silent else COSTLY_PATIENCE
+        return self._scheduler.age_s(claim) > limit_s
 
     def _publish(self, file: FileId, survey: Survey) -> None:
         queue, started = self._queue, time.monotonic()

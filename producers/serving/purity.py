@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ...common.errors import ProviderError
 from ...common.format.collated import PackedBatches
 from ...common.format.files import Contents
+from ...common.format.meta import WITHIN_ROUNDING
 from ...common.format.schema import INTEGERS, Field
 from ..base import REMEDY, DataProviderBase
 from ..fingerprint import classes_of
@@ -26,8 +27,11 @@ from ..registry import start
 
 Arrays = dict[str, NDArray[Any]]
 
-SAMPLED_ROWS = 256
-"""Saved states hold a hash of this many rows, if the size of the first file may change."""
+SAMPLED_ROWS, COSTLY_ROWS = 256, 8
+"""Saved states hold a hash of this many rows, if the size of the first file may change. The second is for a
+provider that is exact within rounding, and so probably runs a model."""
+ROUNDING, TIPPED_SHARE = 0.05, 0.1
+"""How far two builds may be apart, as a share of the values' size, or of a rounded field's integers."""
 
 
 def first_rows(provider: DataProviderBase, split: str, first_file: Contents) -> Contents:
@@ -42,13 +46,59 @@ def first_rows(provider: DataProviderBase, split: str, first_file: Contents) -> 
     if isinstance(first_file, PackedBatches):
         sample = provider.build_batches(request).detached()
     else:
-        sample = {k: t.clone() for k, t in provider.build_rows(replace(request, rows=SAMPLED_ROWS)).items()}
+        rows = COSTLY_ROWS if provider.reproducible == WITHIN_ROUNDING else SAMPLED_ROWS
+        sample = {k: t.clone() for k, t in provider.build_rows(replace(request, rows=rows)).items()}
     if provider.reproducible and _differing(provider, sample, first_file):
         raise ProviderError(
             f"{type(provider).__name__} sets size_independent, but its rows change with the file that they "
             "are in. Each must follow from its number alone, and not from request.rng or request.file_idx."
         )
     return sample
+
+
+def exact_hashes(provider: DataProviderBase, contents: Contents) -> dict[str, str]:
+    """Hash those of a file's values that the provider promises to be exact."""
+    if provider.reproducible != WITHIN_ROUNDING:
+        return hashes_of(contents, provider.fields)
+    if not isinstance(contents, PackedBatches):
+        exact = [f for f in provider.fields if not _is_rounded(provider, f.name, contents[f.name])]
+        return hashes_of(contents, exact)
+
+    def summary(name: str, value: Any) -> Any:
+        if _is_rounded(provider, name, value):
+            return tuple(torch.as_tensor(value).shape)
+        return (value.shape, value.numpy().tobytes()) if isinstance(value, torch.Tensor) else value
+
+    batches = ([summary(*leaf) for leaf in _leaves(contents[n].unpack())] for n in range(len(contents)))
+    return {f"batch {n}": xxhash.xxh3_128_hexdigest(ascii(own).encode()) for n, own in enumerate(batches)}
+
+
+def _leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the tensors and plain values of a batch, each with the nearest key above it."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield "", key
+            yield from _leaves(item, str(key))
+    elif isinstance(value, list | tuple):
+        yield "", len(value)
+        for item in value:
+            yield from _leaves(item, name)
+    else:
+        yield name, value
+
+
+def _is_rounded(provider: DataProviderBase, name: str, value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.is_floating_point() or value.is_complex() or name in provider.rounded_fields
+    return isinstance(value, float)
+
+
+def _is_near(one: Any, other: Any) -> bool:
+    one, other = torch.as_tensor(one), torch.as_tensor(other)
+    if not (one.is_floating_point() or one.is_complex()):
+        return bool((one != other).sum() <= TIPPED_SHARE * one.numel())
+    one, other = (own.to(torch.complex128).nan_to_num(0, 0, 0) for own in (one, other))
+    return bool((one - other).norm() <= ROUNDING * one.norm() + 1e-6)
 
 
 def hashes_of(contents: Contents, fields: Sequence[Field]) -> dict[str, str]:
@@ -81,8 +131,17 @@ def _differing(provider: DataProviderBase, one: Contents, other: Contents) -> li
     if not isinstance(one, PackedBatches) and not isinstance(other, PackedBatches):
         rows = min(len(tensor) for tensor in (*one.values(), *other.values()))
         one, other = ({name: tensor[:rows] for name, tensor in own.items()} for own in (one, other))
-    ours, theirs = (hashes_of(own, provider.fields) for own in (one, other))
-    return [name for name in ours if ours[name] != theirs.get(name)]
+    ours, theirs = (exact_hashes(provider, own) for own in (one, other))
+    differing = [name for name in ours if ours[name] != theirs.get(name)]
+    if differing or provider.reproducible != WITHIN_ROUNDING:
+        return differing
+    leaves = (
+        _leaves([own[n].unpack() for n in range(len(ours))] if isinstance(own, PackedBatches) else own)
+        for own in (one, other)
+    )
+    pairs = zip(*leaves, strict=True)
+    far = (name for (name, a), (_, b) in pairs if _is_rounded(provider, name, a) and not _is_near(a, b))
+    return [f"{name} (by more than rounding)".strip() for name in dict.fromkeys(far)]
 
 
 def _check_moves_on(provider: DataProviderBase, first: Contents) -> None:

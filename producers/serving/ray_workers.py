@@ -21,6 +21,7 @@ from ...common.protocol.directory import MEMBERS, QueueDir
 from ...common.protocol.members import Member, Roster, State
 from ..fingerprint import code_files
 from ..registry import resolve
+from ..worker import give_device
 from .admission import JobWorker, retry_after_s
 from .loop import produce
 from .ray_cluster import MAX_RESTARTS, connect, environment_for, soon
@@ -106,6 +107,8 @@ def _work(
     )
     try:
         _check_visible(QueueDir(queue), launcher)
+        if not require("ray", "ray").get_gpu_ids():  # The node's GPUs are then somebody else's.
+            give_device("cpu")
         with tempfile.TemporaryDirectory(prefix="batchspool-") as root:
             produce(_unpack(config, sources, root, cwd), queue, supervisor=worker)
     except BatchspoolError as error:

@@ -31,6 +31,8 @@ FIRST_UNREAD = 0.5
 """It is the first file of a split that nobody is reading."""
 FAR = 64
 """Files this far ahead are built in bursts, since a survey of so large a backlog costs more than a file."""
+KEPT = float("inf")
+"""It is costly, and there already, and a trainer that lags will come to it. It stays if there is room."""
 
 
 @dataclass
@@ -91,7 +93,10 @@ class Scheduler:
         count = min(largest(peers, meta, "max_backlog_files"), most)
         # No need to name the far end of a long window before the files in front of it exist.
         horizon = 2 * len(files) + len(drafts) + FAR
-        urgency = self._urgency(self._understood(cursors_in(self._surveyed)), peers, min(count, horizon))
+        cursors = self._understood(cursors_in(self._surveyed))
+        urgency = self._urgency(cursors, peers, min(count, horizon))
+        if meta.is_costly:
+            urgency |= dict.fromkeys(_still_to_come(files - urgency.keys(), cursors, peers, meta), KEPT)
         for file in self._awaited(waits_in(self._surveyed), peers) & urgency.keys():
             urgency[file] = AWAITED
         order = sorted(sorted(urgency), key=urgency.__getitem__)
@@ -177,6 +182,16 @@ class Scheduler:
             elif draft.owner in peers or self.age_s(draft.name) > LEASE_S:
                 remove(self._queue.path(DRAFTS, draft.name))
         return claims
+
+
+def _still_to_come(
+    files: set[FileId], cursors: list[Cursor], peers: Mapping[str, Peer], meta: Meta
+) -> list[FileId]:
+    live = {(c.split, c.tag, c.share) for c in cursors if present(peers, c.owner)}
+    spans = [(split, tag, share.files_ahead(meta.rows_per_file)) for split, tag, share in live]
+    return [
+        f for f in files if any((f.split, f.tag) == (s, t) and f.file_idx in own for s, t, own in spans)
+    ]
 
 
 class CursorWatcher(FileSystemEventHandler):

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -161,14 +161,16 @@ def _work(
 
     faulthandler.register(signal.SIGUSR2, sys.__stderr__ or 2)
     this_worker.place, supervisor = place, JobWorker(job, news.send, expect)
+    if place.device:
+        this_worker.use_device(place.device)
     produce(source if isinstance(source, Config) else source(), queue, supervisor=supervisor)
 
 
 class _Workers:
     """The workers of one job. A slot holds a worker, or the time at which to start one there."""
 
-    def __init__(self, source: Source, queue: str, count: int) -> None:
-        self._source, self._queue = source, queue
+    def __init__(self, source: Source, queue: str, count: int, devices: Sequence[str]) -> None:
+        self._source, self._queue, self._devices = source, queue, devices or [""]
         self._suspect = PROCESSES.RawArray("c", this_worker.NOTE_BYTES)
         self._slots: list[_Worker | float] = [0.0] * count
         self._job: Job | None = None
@@ -186,7 +188,8 @@ class _Workers:
         for slot, due in enumerate(self._slots):
             if not isinstance(due, _Worker) and due <= time.monotonic():
                 doing = PROCESSES.RawArray("c", this_worker.NOTE_BYTES)
-                place = this_worker.Place(slot, len(self._slots), doing, self._suspect)
+                device = self._devices[slot % len(self._devices)]
+                place = this_worker.Place(slot, len(self._slots), doing, self._suspect, device)
                 self._slots[slot] = _Worker(self._source, self._queue, self._job, place)
         ends = [end for worker in self.workers for end in worker.endings]
         ended = wait(ends, 0.25 if self.has_served else 0.02)
@@ -228,12 +231,14 @@ class _Workers:
         return pause_s
 
 
-def supervise(source: Source, queue: str, count: int, tick: Callable[[], None]) -> None:
+def supervise(
+    source: Source, queue: str, count: int, tick: Callable[[], None], devices: Sequence[str] = ()
+) -> None:
     """Keep `count` producers running until an exception arrives, or the provider proves broken.
 
-    Once one is serving, `tick` is called a few times a second.
+    Once one is serving, `tick` is called a few times a second. The workers take `devices` in turn.
     """
-    team = _Workers(source, queue, count)
+    team = _Workers(source, queue, count, devices)
     try:
         while True:
             team.poll()
@@ -244,13 +249,13 @@ def supervise(source: Source, queue: str, count: int, tick: Callable[[], None]) 
 
 
 @contextmanager
-def in_background(config: Config, queue: str, count: int) -> Iterator[None]:
+def in_background(config: Config, queue: str, count: int, devices: Sequence[str] = ()) -> Iterator[None]:
     """Supervise producers in another process while the block runs. It starts once they are serving.
 
     If they give up, the block is interrupted as by SIGTERM, and their error is raised.
     """
     serving, leaving, failed = PROCESSES.Event(), threading.Event(), threading.Event()
-    child = Child(supervise, config, queue, count, serving.set)
+    child = Child(supervise, config, queue, count, serving.set, devices)
 
     def interrupt_on_failure() -> None:
         wait(child.endings)

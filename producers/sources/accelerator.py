@@ -20,7 +20,7 @@ log = logging.getLogger("batchspool")
 
 Reference = Callable[[Sequence[str]], list[NDArray[np.uint32]]]
 SAMPLE_CHARS, SAMPLE_EVERY_CHARS = 384, 1 << 18
-RENEW_CHARS = 1 << 29
+RENEW_CHARS = 1 << 27
 """It remembers every word that it has met, so it is loaded afresh after this much text."""
 _UNTRIED, _SAFE, _DOUBTFUL = 0, 1, 2
 _TRIAL = "{0}'s {0}1{0}. {0}a{0}\u0323\u0301  {0}\n"

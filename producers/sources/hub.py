@@ -38,6 +38,8 @@ _MORE_OLDER_FILES = (
     *("*vocab*.json", "bpe.codes", "dict.txt"),
 )
 
+TOKENIZER_FILES = (*_MAIN_FILES, *_OLDER_FILES, *_MORE_TEMPLATES, *_MORE_OLDER_FILES)
+
 # A bare tokenizer.json does not say which special token has which role.
 _USUAL_NAMES = {
     "mask": ("[MASK]", "<mask>", "<|mask|>"),
@@ -65,6 +67,11 @@ def tokenizer_path(name: str, revision: str = "") -> Path:
     if not _files(path):
         raise ConfigError(f"tokenizer {path} is neither a tokenizer.json nor a folder that holds one")
     return path
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Say whether a model's folder has a vocabulary."""
+    return any(file.name not in _MAIN_FILES[1:] for file in _files(folder))
 
 
 def files_hash(path: Path, *, format_1: bool = False) -> str:
@@ -172,7 +179,7 @@ def _fetch(name: str, revision: str, folder: Path) -> None:
     # What format 1 fetched is kept, in case the hub has changed since. It may lack some files.
     earlier = cache_root() / f"tokenizer-{digest(name)}"
     kept = [] if revision else _files(earlier)
-    patterns = [*_MAIN_FILES, *_OLDER_FILES, *_MORE_TEMPLATES, *_MORE_OLDER_FILES]
+    patterns = list(TOKENIZER_FILES)
     try:
         with require("huggingface_hub.utils", "hf").disable_progress_bars():
             snapshot = Path(hub.snapshot_download(name, revision=revision or None, allow_patterns=patterns))

@@ -1,4 +1,4 @@
-"""The corpora that have a name: two that ship, and one that is downloaded."""
+"""The corpora that have a name: those that ship, and one that is downloaded."""
 
 import hashlib
 import http.client
@@ -20,14 +20,14 @@ DOWNLOADS = {
         "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
     )
 }
-EXAMPLE_CHATS = "example_chats"
-NAMES = (PYTHON_DOCS, EXAMPLE_CHATS, *DOWNLOADS)
+EXAMPLES = ("example_chats", "example_preferences")
+NAMES = (PYTHON_DOCS, *EXAMPLES, *DOWNLOADS)
 MAX_DOWNLOAD_BYTES = 1 << 26
 
 
 def named_file(name: str) -> Path:
     """Return a named corpus as a file, fetching it into the cache the first time."""
-    if name == EXAMPLE_CHATS:
+    if name in EXAMPLES:
         return BUNDLED / f"{name}.jsonl"
     if name == PYTHON_DOCS:
         from pydoc_data.topics import topics

@@ -16,7 +16,7 @@ from .corruption import corrupt, label, next_tokens
 from .order import epoch_order
 from .packing import RowPlan, pack, plan_rows
 from .selection import Diffusion, Fixed, Random, Span, Sticky, select
-from .windows import Rows, cut_windows, line_windows, random_windows, short_lines
+from .windows import Rows, causal_windows, cut_windows, line_windows, random_windows, short_lines
 
 __all__ = [
     "Diffusion",
@@ -28,6 +28,7 @@ __all__ = [
     "Sticky",
     "Text",
     "Vocabulary",
+    "causal_windows",
     "corrupt",
     "cut_windows",
     "epoch_order",

@@ -42,10 +42,13 @@ def plan_rows(
     return RowPlan(np.searchsorted(plan.starts[order], np.arange(plan.rows + 1) * width), order, width)
 
 
-def pack(text: Text, plan: RowPlan, numbers: ArrayLike, pad_id: int = 0) -> Rows:
+def pack(text: Text, plan: RowPlan, numbers: ArrayLike, pad_id: int = 0, *, by_line: bool = False) -> Rows:
     """Return the rows of a plan that have these numbers, as `epoch_order(request, plan.rows)` gives them.
 
     They have `positions`. What is `trainable` is what the text says, or else all but the padding.
+
+    Args:
+        by_line: Positions restart with each of the text's `lines`, and not only with each document.
     """
     chosen = np.asarray(numbers, np.int64)
     if chosen.ndim != 1 or (chosen < 0).any() or (chosen >= plan.rows).any():
@@ -61,8 +64,13 @@ def pack(text: Text, plan: RowPlan, numbers: ArrayLike, pad_id: int = 0) -> Rows
     documents = plan.documents[
         (plan.firsts[chosen] - counts.cumsum() + counts)[rows] + np.arange(len(rows))
     ]
-    starts = text.documents[documents]
-    sizes = np.minimum(text.documents[documents + 1] - starts, plan.width)
+    starts, stops = text.documents[documents], text.documents[documents + 1]
+    if by_line and text.lines is not None:
+        first, last = np.searchsorted(text.lines, starts), np.searchsorted(text.lines, stops)
+        lines = (last - (last - first).cumsum()).repeat(last - first) + np.arange((last - first).sum())
+        starts, stops, rows = text.lines[lines], text.lines[lines + 1], rows.repeat(last - first)
+        counts = np.bincount(rows, minlength=len(chosen))
+    sizes = np.minimum(stops - starts, plan.width)
     _lay_out(
         tokens, lengths, trainable, positions, counts, sizes, *text.excerpt(starts, sizes, rows), pad_id
     )

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ...common.errors import ProviderError
+from ...common.format.meta import IGNORE_INDEX
 from ...common.kernels import Ints, kernel
 from ..base import FileRequest
 from ..randomness import below
@@ -40,15 +41,35 @@ def cut_windows(
     Raises:
         ProviderError: If a row starts outside the text.
     """
-    origins = np.asarray(starts, np.int64)
-    room = len(text) - origins
-    if origins.ndim != 1 or (origins < 0).any() or (room < 0).any():
-        raise ProviderError(f"cut_windows needs a list of starts from 0 to {len(text):,}")
+    origins, room = _checked_starts(text, starts)
     kept = np.minimum(room, width if lengths is None else np.asarray(lengths, np.int64).clip(0, width))
     rows = Rows(np.empty((len(origins), width), text.vocabulary.dtype), kept, origins=origins)
     tokens, _, places = text.excerpt(origins, kept)
     _gather(rows.tokens, tokens, places, kept, pad_id)
     return rows
+
+
+def causal_windows(text: Text, starts: ArrayLike, width: int) -> tuple[Rows, Ints]:
+    """Return rows whose every token has a successor, and those successors as labels.
+
+    It is `cut_windows` and `next_tokens` with one read of the text. Padding is 0, and has the label -100.
+    """
+    origins, room = _checked_starts(text, starts)
+    kept = (room - 1).clip(0, width)
+    inputs, labels = (np.empty((len(origins), width), text.vocabulary.dtype) for _ in range(2))
+    tokens, _, places = text.excerpt(origins, kept + (kept > 0))
+    _gather(inputs, tokens, places, kept, 0)
+    _gather(labels, tokens, places + 1, kept, IGNORE_INDEX)
+    return Rows(inputs, kept, origins=origins), labels
+
+
+def _checked_starts(text: Text, starts: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return them as an array, and the tokens that are left from each."""
+    origins = np.asarray(starts, np.int64)
+    room = len(text) - origins
+    if origins.ndim != 1 or (origins < 0).any() or (room < 0).any():
+        raise ProviderError(f"windows need a list of starts from 0 to {len(text):,}")
+    return origins, room
 
 
 def random_windows(text: Text, request: FileRequest, width: int) -> Rows:

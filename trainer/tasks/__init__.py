@@ -10,6 +10,7 @@ from .causal import CausalTask
 from .chat import ChatTask
 from .fim import FimTask
 from .masked import MaskedTask
+from .preference import PreferenceTask
 from .words import WordTask
 
 __all__ = ["Sampling", "Task", "build_task"]
@@ -20,6 +21,7 @@ TASKS: dict[str, type[Task]] = {
     "FIM": FimTask,
     "WORDS": WordTask,
     "SFT": ChatTask,
+    "DPO": PreferenceTask,
 }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...common.errors import ConfigError
 from ...common.format.meta import ROLES, Meta, by_role
-from ...consumer import Batch, TextCodec
+from ...consumer import Batch, TextCodec, distillation_loss, loss_divisor
 from ..model import LanguageModel
 from ..settings import TrainSettings
 
@@ -39,6 +39,9 @@ class Task(nn.Module):
     """By role. The first is the one whose size counts as tokens."""
     shape_keys: tuple[str, ...] = ("layers", "width", "heads")
     """The settings that a checkpoint's weights depend on."""
+    teacher_keeps: tuple[str, ...] = ("top_k", "samples")
+    """What it can learn from, if the stream has a teacher."""
+    needs_teacher = False
 
     def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
         super().__init__()
@@ -55,12 +58,30 @@ class Task(nn.Module):
         lacking += [f"a field {ROLES[role][0]!r}" for role in self.needs_fields if role not in self.shapes]
         if lacking:
             raise ConfigError(f"the reference trainer needs {' and '.join(lacking)} to train this stream")
-        self.meta, self.settings = meta, settings
+        keep = meta["teacher"]["keep"] if "teacher.model" in meta["stream"] else None
+        if keep not in self.teacher_keeps and (keep or self.needs_teacher):
+            raise ConfigError(
+                f"to train this stream, the reference trainer needs a [teacher] that keeps "
+                f"{' or '.join(self.teacher_keeps)}, and the stream has {keep or 'none'}"
+            )
+        self.meta, self.settings, self.has_teacher = meta, settings, bool(keep)
         self.ignore_index: int = meta.get("ignore_index", -100)
 
     def prepare(self, batch: Batch) -> Batch:
         """Name the fields by role, and add what the host must wait for, so that `forward` never waits."""
-        return by_role(batch, self.field_roles)
+        targets = {k: v for k, v in batch.items() if k.startswith("teacher_") or k == "pairs"}
+        return by_role(batch, self.field_roles) | (targets if self.has_teacher else {})
+
+    def distilled(self, logits: Tensor, targets: Batch) -> Tensor:
+        """Return each position's loss against the teacher."""
+        options = self.settings.model_dump(include={"temperature", "hard_weight"})
+        return distillation_loss(logits, targets, reduction="none", **options)
+
+    def mean_loss(self, losses: Tensor, labels: Tensor) -> Tensor:
+        """Return the mean over the labelled tokens: with a teacher, over those of all ranks."""
+        if self.has_teacher:
+            return losses.sum() / loss_divisor([{"y": labels}])
+        return mean(losses, labels != self.ignore_index)
 
     def measure(self, batch: Batch) -> Sums:
         """Return a validation batch's sums. `val_loss` is one of them, or comes from `summarize`."""
@@ -131,10 +152,12 @@ class TokenTask(Task):
         return batch | {"scored": (batch["labels"].flatten() != self.ignore_index).nonzero()[:, 0]}
 
     def token_losses(self, batch: Batch, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        """Return (rows, T) cross-entropies, with 0 where there is no label."""
+        """Return (rows, T) losses, with 0 where there is no label. Only training heeds a teacher."""
         try:
             hidden = self.model(batch["inputs"].long().view(-1, self.context), mask=mask, causal=causal)
             labels = batch["labels"].long()
+            if self.has_teacher and self.training:
+                return self._against_teacher(hidden.flatten(0, 1), labels, batch)
             return self.model.losses(
                 hidden.view(*labels.shape, -1), labels, self.ignore_index, batch.get("scored")
             )
@@ -142,6 +165,14 @@ class TokenTask(Task):
             raise ConfigError(
                 f"a batch has an id outside vocab_size = {self.meta['vocab_size']}: {error}"
             ) from None
+
+    def _against_teacher(self, hidden: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+        """Logits are computed only at the labels, which are then taken for one long row."""
+        scored = batch["scored"] if "scored" in batch else torch.arange(len(hidden), device=self.device)
+        fields = {k: v for k, v in batch.items() if k.startswith("teacher_")} | {"teacher_labels": labels}
+        targets = {k: v.flatten(0, 1)[None, scored] if v.ndim > 1 else v for k, v in fields.items()}
+        losses = self.distilled(self.model.head(hidden[None, scored]), targets)[0]
+        return losses.new_zeros(len(hidden)).scatter(0, scored, losses).view_as(labels)
 
     def with_blanks(self, codec: TextCodec, sampling: Sampling) -> list[int]:
         """Return the prompt with a mask for each blank or, if it has none, `length` masks after it."""

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 
 from ...consumer import Batch, TextCodec
-from .base import Sampling, Sums, TokenTask, mean, total
+from .base import Sampling, Sums, TokenTask, total
 
 
 class CausalTask(TokenTask):
     def forward(self, batch: Batch) -> Tensor:
-        return mean(self.token_losses(batch, causal=True), batch["labels"] != self.ignore_index)
+        return self.mean_loss(self.token_losses(batch, causal=True), batch["labels"])
 
     def measure(self, batch: Batch) -> Sums:
         losses, scored = self.token_losses(batch, causal=True), batch["labels"] != self.ignore_index

@@ -47,12 +47,14 @@ class ChatTask(Task):
         return batch | {"input_ids": batch["inputs"]}
 
     def forward(self, batch: Batch) -> Tensor:
+        if self.has_teacher:
+            losses = self.distilled(call_model(self.model, batch, loss=False).logits, batch)
+            return self.mean_loss(losses, batch["labels"][:, 1:])
         loss: Tensor = call_model(self.model, batch).loss
         return loss
 
     def measure(self, batch: Batch) -> Sums:
-        inputs = {key: value for key, value in batch.items() if key != "labels"}
-        logits, labels = call_model(self.model, inputs).logits[:, :-1], batch["labels"][:, 1:]
+        logits, labels = call_model(self.model, batch, loss=False).logits[:, :-1], batch["labels"][:, 1:]
         scored = labels != self.ignore_index
         losses = F.cross_entropy(logits[scored].float(), labels[scored], reduction="none")
         losses = losses.new_zeros(labels.shape).masked_scatter(scored, losses)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...consumer import Batch, TextCodec
-from .base import Sampling, Sums, TokenTask, mean, total
+from .base import Sampling, Sums, TokenTask, total
 
 UNMASKING_STEPS = 32
 POLISHING_STEPS = 200
@@ -17,7 +17,7 @@ class MaskedTask(TokenTask):
         if "t" in batch:  # Masked diffusion's bound on the loss per token.
             tokens = batch["length"].sum() if "length" in batch else losses.numel()
             return (losses / batch["t"][:, None]).sum() / tokens
-        return mean(losses, batch["labels"] != self.ignore_index)
+        return self.mean_loss(losses, batch["labels"])
 
     def measure(self, batch: Batch) -> Sums:
         losses, scored = self._losses(batch), batch["labels"] != self.ignore_index

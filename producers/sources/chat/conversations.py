@@ -24,6 +24,8 @@ class Conversation(NamedTuple):
     """It was a text and its continuation, which need no template."""
     is_bad: bool = False
     """It is marked as an example of what not to say."""
+    is_plain: bool = False
+    """It has been through a template already."""
 
     @property
     def messages(self) -> list[Message]:
@@ -104,8 +106,8 @@ def _refuse_other_kinds(rest: dict[str, Any]) -> None:
         raise ValueError(f"it has `{media[0]}`, and only text can be trained on")
     if pair := [key for key in rest if _PREFERENCE.fullmatch(key) and rest[key]]:
         raise FieldError(
-            f"it has `{pair[0]}`, so it is a preference pair. Those are for chat_dpo, which this release "
-            "lacks. To fine-tune on the better answers alone, set "
+            f"it has `{pair[0]}`, so it is a preference pair. Those are for chat_dpo. "
+            "To fine-tune on the better answers alone, set "
             'columns = { completion = "chosen", ignore = ["rejected"] } with the names in your file.'
         )
 

@@ -26,6 +26,17 @@ RECORD_FIELDS = {
     "label": ("kto_tag",),
 }
 """What a record can say, and the names under which that is found without `columns`."""
+PAIR_FIELDS = {
+    "chosen": ("chosen", "chosen_response", "chosen_messages", "response_chosen", "preferred_output"),
+    "rejected": (
+        "rejected",
+        "rejected_response",
+        "rejected_messages",
+        "response_rejected",
+        "non_preferred_output",
+    ),
+}
+"""The same for the two sides of a preference pair."""
 MESSAGE_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "weight")
 """What `columns` can map within a message."""
 WITHIN = "messages."
@@ -34,7 +45,7 @@ _METADATA = re.compile(
     r"(.*_)?(id|idx|index|uid|uuid|hash|source|origin|dataset|subset|split|version|licen[cs]e|author|url"
     r"|category|categories|topic|domain|type|tags|language|lang|country|model|model_name|generator"
     r"|scores?|rating|reward|quality|difficulty|views|moderation|toxic|redacted"
-    r"|timestamp|date|identifier)"
+    r"|timestamp|date|identifier)(_chosen|_rejected)?"
     r"|(num|n)_\w+|\w+ed_at|index_level_\d+|unnamed_\d+|channel|parallel_tool_calls|cache_control|signature"
 )
 _COUNT = re.compile(r"(.*_)?(count|length|turns?)")

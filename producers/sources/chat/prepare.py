@@ -20,7 +20,7 @@ from ..shards import Recipe, Tokenized
 from ..sharing import in_parallel
 from ..token_files import TOKEN_KINDS
 from ..tokenizers import ids_of
-from .conversations import parse_record
+from .conversations import Conversation, parse_record
 from .fields import FieldError, Fields, without_filler
 from .messages import Span
 from .settings import ChatSettings
@@ -33,6 +33,11 @@ class Encoded(NamedTuple):
     ids: NDArray[np.uint32]
     replies: list[Span]
     """In tokens."""
+
+    def cut_to(self, size: int) -> Encoded:
+        """A model predicts each token from those before it, so a chat's first has no loss."""
+        spans = ((max(first, 1), min(stop, size)) for first, stop in self.replies)
+        return Encoded(self.ids[:size], [(first, stop) for first, stop in spans if first < stop])
 
 
 class ChatTokenizer:
@@ -115,12 +120,14 @@ class ChatRecipe(Recipe):
     """Rendering keeps counts, and is bound to one core by Python, so parts are taken one at a time."""
 
     is_threadsafe = False
+    has_sides = False
+    """Whether a record has several conversations, each of which is stored as a line of its document."""
 
     def __init__(self, settings: ChatSettings, key: str) -> None:
         self._settings, self.key = ChatSettings.plain_copy(settings), key
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ChatRecipe, (self._settings, self.key)
+        return type(self), (self._settings, self.key)
 
     def load(self) -> None:
         if hasattr(self, "vocabulary"):
@@ -150,13 +157,16 @@ class ChatRecipe(Recipe):
         groups = iter(lambda: list(islice(chats, CHATS_AT_ONCE)), [])
         done = [self._encode(loaded, []), *in_parallel(partial(self._encode, loaded), groups)]
         *arrays, counts = zip(*done, strict=True)
-        tokens, trainable, lengths, numbers = map(np.concatenate, arrays)
+        tokens, trainable, lengths, is_last, numbers = map(np.concatenate, arrays)
+        ends = lengths.cumsum()
         facts = {
             "counts": dict(sum(counts, self._counts)),
             "metadata_fields": sorted(self._fields.metadata),
             "first_skipped": self._first_skipped,
         }
-        return Tokenized(tokens, lengths.cumsum(), numbers, len(loaded), trainable=trainable, facts=facts)
+        return Tokenized(
+            tokens, ends[is_last], numbers, len(loaded), ends[~is_last], trainable, facts=facts
+        )
 
     def facts(self, shards: Sequence[tuple[File, int, Any]]) -> dict[str, Any]:
         source, prompt_format, stops = self._renderer.prompting()
@@ -184,21 +194,29 @@ class ChatRecipe(Recipe):
             f"and {counts['skipped']:,} were skipped. {facts['first_skipped'] or ''}".rstrip()
         )
 
-    def _render(self, records: Records) -> Iterator[tuple[int, Rendered]]:
-        """Yield each chat that has a reply to learn, with the number of its record."""
+    def _conversations(self, record: Any) -> tuple[Conversation, ...]:
+        chat = parse_record(record, self._fields)
+        return (chat.only_last_reply() if self._settings.train_on == "last" else chat,)
+
+    def _fitted(self, sides: list[Encoded], size: int) -> list[Encoded]:
+        """Cut a record's conversations to `size` tokens in all. Return none if that spoils them."""
+        return [sides[0].cut_to(size)]
+
+    def _render(self, records: Records) -> Iterator[tuple[int, list[Rendered]]]:
+        """Yield the conversations of each record that has a reply to learn, with its number."""
         for number, record in records:
             if isinstance(records, Rows):
                 record = {key: without_filler(value) for key, value in record.items()}
             try:
                 if isinstance(record, ValueError):
                     raise record
-                chat = parse_record(record, self._fields)
-                if self._settings.train_on == "last":
-                    chat = chat.only_last_reply()
-                if chat.is_bad or not any(turn.trained for turn in chat.turns):
-                    self._counts["marked_bad" if chat.is_bad else "no_reply"] += 1
-                else:
-                    yield number, self._renderer.render(chat)
+                chats = self._conversations(record)
+                if any(chat.is_bad for chat in chats):
+                    self._counts["marked_bad"] += 1
+                elif not all(any(turn.trained for turn in chat.turns) for chat in chats):
+                    self._counts["no_reply"] += 1
+                elif chats:
+                    yield number, list(map(self._renderer.render, chats))
             except (FieldError, ConfigError) as error:
                 raise records.error(number, error) from None
             except ValueError as error:
@@ -210,32 +228,38 @@ class ChatRecipe(Recipe):
                 self._counts["skipped"] += 1
                 self._first_skipped = self._first_skipped or (records.unit, number, cause)
 
-    def _encode(self, records: Records, group: list[tuple[int, Rendered]]) -> tuple[Any, ...]:
-        """Return the tokens, which of them carry a loss, each chat's length and number, and the counts."""
+    def _encode(self, records: Records, group: list[tuple[int, list[Rendered]]]) -> tuple[Any, ...]:
+        """Return the tokens, which of them carry a loss, each conversation's length and whether it ends its
+        record, the records' numbers, and the counts.
+        """
         size, policy = self._settings.block_size, self._settings.too_long
-        encoded = self._tokenizer.encode([chat for _, chat in group])
+        encoded = self._tokenizer.encode([chat for _, chats in group for chat in chats])
         scored = np.zeros(sum(min(len(ids), size) for ids, _ in encoded), np.bool_)
-        rows, numbers, start = [np.zeros(0, np.uint32)], [], 0
+        rows, is_last, numbers, start, left = [np.zeros(0, np.uint32)], [], [], 0, iter(encoded)
         counts: Counter[str] = Counter()
-        for (number, _), (ids, replies) in zip(group, encoded, strict=True):
-            too_long = len(ids) > size
+        for number, chats in group:
+            sides = list(islice(left, len(chats)))
+            too_long = (length := sum(len(ids) for ids, _ in sides)) > size
             if too_long and policy == "error":
                 raise records.error(
                     number,
-                    f"this chat has {len(ids):,} tokens, and block_size is {size:,}. "
-                    'Raise it, or set too_long to "truncate" or "drop".',
+                    f"this {'pair' if self.has_sides else 'chat'} has {length:,} tokens, and block_size is "
+                    f'{size:,}. Raise it, or set too_long to "truncate" or "drop".',
                 )
-            # A model predicts each token from those before it, so a chat's first has no loss.
-            kept = [span for first, stop in replies if (span := range(max(first, 1), min(stop, size)))]
-            if not kept or (too_long and policy == "drop"):
+            sides = [] if too_long and policy == "drop" else self._fitted(sides, size)
+            if not sides or not all(replies for _, replies in sides):
                 counts["too_long" if too_long else "no_reply"] += 1
                 continue
-            for span in kept:
-                scored[start + span.start : start + span.stop] = True
-            rows.append(ids[:size])
+            for ids, replies in sides:
+                for first, stop in replies:
+                    scored[start + first : start + stop] = True
+                rows.append(ids)
+                is_last.append(False)
+                start += len(ids)
+            is_last[-1] = True
             numbers.append(number)
             counts["truncated"] += too_long
-            start += len(rows[-1])
+        counts.update(kept=len(numbers), tokens=start, scored_tokens=int(scored.sum()))
         lengths = np.array(list(map(len, rows[1:])), np.int64)
-        counts.update(kept=len(lengths), tokens=start, scored_tokens=int(scored.sum()))
-        return np.concatenate(rows), scored[:start], lengths, np.array(numbers, np.int64), counts
+        ends = np.array(is_last, np.bool_)
+        return np.concatenate(rows), scored[:start], lengths, ends, np.array(numbers, np.int64), counts

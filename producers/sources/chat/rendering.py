@@ -81,7 +81,7 @@ class Renderer:
                 "this chat spells a control token, which this tokenizer would encode as text "
                 "(sanitize_control_tokens)"
             )
-        if self._default is None:
+        if self._default is None or chat.is_plain:
             rendered, template = self._as_plain_text(chat), None
         else:
             key = "tool_use" if chat.tools and "tool_use" in self._sources else "default"

@@ -1,7 +1,7 @@
-"""The settings of `chat_sft`."""
+"""The settings of `chat_sft` and `chat_dpo`."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -13,6 +13,8 @@ from .fields import MESSAGE_FIELDS, RECORD_FIELDS
 
 
 class ChatSettings(FileSettings):
+    more_columns: ClassVar[tuple[str, ...]] = ()
+
     block_size: int = Field(1024, ge=2, description="Tokens in a row.")
     corpus: SomeSources = Field(description="Files of records, named as for any corpus.")
     tokenizer: str = Field(description="A Hugging Face name, or a tokenizer.json or its folder.")
@@ -36,7 +38,7 @@ class ChatSettings(FileSettings):
     @field_validator("columns")
     @classmethod
     def _check_columns(cls, columns: dict[str, Any]) -> dict[str, Any]:
-        known = [*RECORD_FIELDS, *MESSAGE_FIELDS, "ignore"]
+        known = [*RECORD_FIELDS, *cls.more_columns, *MESSAGE_FIELDS, "ignore"]
         for ours, own in columns.items():
             if ours not in known:
                 raise ValueError(
@@ -49,5 +51,5 @@ class ChatSettings(FileSettings):
     @model_validator(mode="after")
     def _check_tokenizer(self) -> Self:
         if self.tokenizer in OWN_TOKENIZERS:
-            raise ValueError("chat_sft needs a Hugging Face tokenizer, usually the model's own")
+            raise ValueError("chats need a Hugging Face tokenizer, usually the model's own")
         return self

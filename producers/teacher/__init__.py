@@ -1,0 +1,1 @@
+"""A frozen model in the producer, whose outputs travel with the rows."""

@@ -15,6 +15,7 @@ from .dataset import DatasetConsumer
 from .device import Batch
 from .losses import distillation_loss, loss_divisor, preference_loss
 from .packed_models import call_model, model_inputs
+from .students import prepare_student, router_loss
 
 __all__ = [
     "Batch",
@@ -33,4 +34,6 @@ __all__ = [
     "loss_divisor",
     "model_inputs",
     "preference_loss",
+    "prepare_student",
+    "router_loss",
 ]

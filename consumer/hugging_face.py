@@ -4,6 +4,7 @@ import inspect
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from .device import Batch
 from .evaluation import FILLER, Loader, evaluation_rows
 from .losses import count_losses, distillation_loss, loss_divisor, preference_loss
 from .packed_models import model_inputs
+from .students import prepare_student, router_loss
 
 transformers = require("transformers", "hf")
 
@@ -31,8 +33,16 @@ accelerate = require("accelerate.utils", "hf")
 log = logging.getLogger("batchspool")
 
 STATE_KEY = "batchspool"
-_TARGETS, _DIVISOR = "batchspool_batch", "batchspool_divisor"
-"""They travel to `compute_loss` among the model's inputs."""
+_TARGETS = "batchspool_targets"
+
+
+@dataclass
+class _Targets:
+    """It travels to `compute_loss` among the model's inputs. DeepSpeed would round the floats of a dict."""
+
+    batch: Batch
+    divisor: torch.Tensor | None = None
+    """None in an evaluation."""
 
 
 class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
@@ -112,10 +122,9 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
 
     def _teachers_loss(self, options: Mapping[str, Any]) -> Callable[..., torch.Tensor] | None:
         keep = self._meta.own["teacher"]["keep"] if "teacher.model" in self._meta.stream else None
+        if keep:
+            prepare_student(self.model, self.data.meta)
         if self._meta.own.get("training_type") == "DPO":
-            for module in self.model.modules():  # As in TRL, since the reference has none either.
-                if isinstance(module, torch.nn.Dropout):
-                    module.p = 0
             return partial(preference_loss, **options)
         if keep not in (None, "top_k", "samples"):
             raise ConfigError(
@@ -129,19 +138,22 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         samples, count = super().get_batch_samples(*args, **kwargs)
         if not (self._loss and samples):
             return samples, count
-        divisor = loss_divisor([sample[_TARGETS] for sample in samples]) / len(samples)
-        return [sample | {_DIVISOR: divisor} for sample in samples], None
+        divisor = loss_divisor([sample[_TARGETS].batch for sample in samples]) / len(samples)
+        for sample in samples:
+            sample[_TARGETS].divisor = divisor
+        return samples, None
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         if not (self._loss and _TARGETS in inputs):
             return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
-        outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, _DIVISOR, "labels")})
-        batch, options = inputs[_TARGETS], {"divisor": inputs.get(_DIVISOR)}
-        if _DIVISOR not in inputs and "pairs" not in batch:
-            options["hard_weight"] = 1
-        loss = self._loss(outputs["logits"], batch, **options)
+        outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, "labels")})
+        logits, batch, divisor = outputs["logits"], inputs[_TARGETS].batch, inputs[_TARGETS].divisor
+        if divisor is not None:
+            loss = self._loss(logits, batch, divisor=divisor) + router_loss(self.model, outputs)
+        else:
+            loss = self._loss(logits, batch, **({} if "pairs" in batch else {"hard_weight": 1}))
         return (loss, outputs) if return_outputs else loss
 
     def get_train_dataloader(self) -> Loader[Mapping[str, Any]]:
@@ -217,7 +229,9 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         inputs = self._model_inputs(batch)
         if not self._loss:
             return inputs
-        return {k: v for k, v in inputs.items() if not k.startswith("teacher_")} | {_TARGETS: batch}
+        return {k: v for k, v in inputs.items() if not k.startswith("teacher_")} | {
+            _TARGETS: _Targets(batch)
+        }
 
     def _model_inputs(self, batch: Batch) -> Mapping[str, Any]:
         kind, fields = self._meta.own.get("training_type"), by_role(batch, self._meta.field_roles)

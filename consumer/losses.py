@@ -80,8 +80,11 @@ def distillation_loss(
     else:
         picked, rest = _summarize(logits, slots, both, k, 1)
         ours, theirs = torch.cat([picked[:, :k], rest], 1), theirs.to(picked)
-        left = -theirs.logsumexp(1, keepdim=True).expm1() * (k < logits.shape[-1])
-        theirs = torch.cat([theirs, left.clamp(min=0).log().clamp(min=_NOTHING)], 1)
+        if "teacher_log_rest" in batch:
+            left = _at(batch["teacher_log_rest"], slots)[:, None].to(picked)
+        else:
+            left = (-theirs.logsumexp(1, keepdim=True).expm1()).clamp(min=0).log().clamp(min=_NOTHING)
+        theirs = torch.cat([theirs, left if k < logits.shape[-1] else left.clamp(max=_NOTHING)], 1)
         total, theirs = ours.logsumexp(1, keepdim=True), (theirs / temperature).log_softmax(1)
         soft = (theirs.exp() * (theirs - (ours / temperature).log_softmax(1))).sum(1)
     losses = (1 - hard_weight) * temperature**2 * soft
@@ -119,6 +122,11 @@ def preference_loss(
         raise ConfigError(
             "preference_loss needs a chat_dpo stream with a [teacher] that keeps log_probs. Usually that "
             "is the model before this training."
+        )
+    if batch["teacher_log_probs"].dtype.itemsize < 4:
+        raise ConfigError(
+            "teacher_log_probs has been cast to 16 bits, whose rounding would swamp the margins. Use mixed "
+            'precision, such as Lightning\'s "bf16-mixed", which leaves the batch alone.'
         )
     slots, labels = _labelled(logits, batch)
     picked, total = _summarize(logits, slots, labels, 0, 1)

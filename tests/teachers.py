@@ -13,11 +13,26 @@ from batchspool.producers.teacher.targets import Teacher
 
 _LLAMA = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _LLAMA |= {"num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 4,
+    "long_factor": [9.0] * 4,
+}
 ARCHITECTURES = {
     "llama": _LLAMA,
     "gemma2": _LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0, "sliding_window": 6},
     "cohere": _LLAMA | {"logit_scale": 0.5},
     "mamba": {"hidden_size": 16, "num_hidden_layers": 1, "state_size": 4},
+    "phi3": _LLAMA | {"original_max_position_embeddings": 30, "rope_parameters": _LONG_ROPE},
+    "opt": {
+        "hidden_size": 16,
+        "word_embed_proj_dim": 16,
+        "ffn_dim": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
+    "mixtral": _LLAMA | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 3.0},
     "bert": _LLAMA,
     "mobilebert": _LLAMA | {"embedding_size": 8, "intra_bottleneck_size": 8},
 }

@@ -1,5 +1,6 @@
 """Between text and token ids, from nothing but a stream's `meta`."""
 
+import json
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
@@ -55,3 +56,39 @@ class TextCodec:
         if self._subwords:
             return 0 <= token < 2**32 and self._subwords.id_to_token(token) is not None
         return 0 <= token < 256 if self._is_bytes else token in self._itos
+
+
+def tokens_of(meta: Mapping[str, Any]) -> dict[int, str]:
+    """Return a stream's tokens by id, as far as it names them."""
+    if "tokenizer_json" in meta:
+        described = json.loads(meta["tokenizer_json"])
+        own = described["model"]["vocab"]
+        tokens = (
+            {n: t for t, n in own.items()} if isinstance(own, dict) else dict(enumerate(t for t, _ in own))
+        )
+        return tokens | {added["id"]: added["content"] for added in described["added_tokens"]}
+    if meta.get("tokenizer") == "bytes":
+        return {byte: chr(byte) for byte in range(128)}
+    return TextCodec(meta)._itos
+
+
+def check_vocabulary(
+    model: str, theirs: Mapping[int, str], head_size: int, meta: Mapping[str, Any]
+) -> None:
+    """Raise `ConfigError` unless each of a stream's ids means the same to a model.
+
+    If either side does not name its tokens, only the sizes are compared. Heads are padded, but by little.
+    """
+    size, ours = meta["vocab_size"], tokens_of(meta)
+    cause = None
+    if ours and theirs:
+        ours = {n: ours.get(n, "an added token") for n in (*ours, *range(max(ours), size))}
+        if (first := next((n for n in sorted(ours) if ours[n] != theirs.get(n)), None)) is not None:
+            other = repr(theirs[first]) if first in theirs else "unknown"
+            cause = f"id {first:,} is {ours[first]!r} in the stream, and {other} to it"
+    if cause or size > head_size or (not (ours and theirs) and head_size - size > max(64, size / 40)):
+        cause = cause or f"the stream has {size:,} ids, and it has {head_size:,}"
+        raise ConfigError(
+            f"{model} does not share the stream's vocabulary: {cause}. Set `tokenizer` to the teacher's, "
+            "and use a student of the same family."
+        )

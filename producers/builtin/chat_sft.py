@@ -25,7 +25,15 @@ PREPARATION_VERSION = 2
 that states from before a mend still load."""
 _MENDING = ("columns", "bad_records", "allow_unprinted")
 """Format 1 had none of these, and accepted files that now need them."""
-_PREPARING = {*_MENDING, "template_arguments", "block_size", "encoding", "too_long", "train_on"}
+_PREPARING = {
+    *_MENDING,
+    "template_arguments",
+    "block_size",
+    "encoding",
+    "csv_quotes",
+    "too_long",
+    "train_on",
+}
 
 
 class ChatSFT(FileProvider):

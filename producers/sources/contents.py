@@ -118,11 +118,11 @@ class File(NamedTuple):
     """The `.idx` that goes with a `.bin` of Megatron's."""
 
     def __str__(self) -> str:
-        return self.path
+        return remote.shown(self.path)
 
     @property
     def name(self) -> str:
-        return os.path.basename(self.path.partition("?")[0] if remote.is_web(self.path) else self.path)
+        return os.path.basename(str(self))
 
     def open(self, buffer_bytes: int = 1 << 22) -> IO[bytes]:
         if remote.is_remote(self.path):
@@ -135,7 +135,7 @@ def look_at(path: str) -> File:
     if remote.is_remote(path):
         if found := remote.look(path):
             return File(*found)
-        raise CorpusError(f"cannot read {path}: there is no such file")
+        raise CorpusError(f"cannot read {remote.shown(path)}: there is no such file")
     try:
         now, status = time.time(), os.stat(path)
     except OSError as error:

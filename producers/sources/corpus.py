@@ -48,6 +48,7 @@ class Corpus:
         roles: tuple[str, ...] = (),
     ) -> None:
         listing = settings.list_files()
+        listing.report()
         files = listing.files
         flat = [file for own in files.values() for file in own]
         self.has_card = files != listing.listed
@@ -56,7 +57,6 @@ class Corpus:
 
         @cache
         def prepare() -> None:
-            listing.report()
             prepare_shards(first_recipe(), flat)
 
         def build(out: StoreWriter) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ...common.errors import CorpusError
 from ...common.format.stream import digest
 from .contents import File, recalled
 from .hub import as_loaded
-from .opening import chunks_of, opened_as_text
+from .opening import KINDS, chunks_of, extension_of, opened_as_text
 from .readers import IDS, MASK, Part, Reading, Records, grouped, ready, record_parts
 from .settings import CorpusSettings
 from .shards import Recipe, Tokenized
@@ -30,7 +30,7 @@ GOES_ON, ENDS_LINE, ENDS_DOCUMENT = 0, 1, 2
 BATCH_CHARS = 1 << 20
 LONG_LINE_CHARS = 1 << 22
 _LINE = re.compile(r"[^\n]*\n+|[^\n]+")
-_READING = {"encoding", "text_field", "token_dtype", "vocab_size"}
+_READING = {"encoding", "csv_quotes", "text_field", "token_dtype", "vocab_size"}
 _NAME_THE_TOKENIZER = "holds token ids. Set `tokenizer` to the one that made them, or set `vocab_size`."
 
 Piece = tuple[str, int, int]
@@ -128,9 +128,8 @@ class TextRecipe(Recipe):
     def tokenize(self, file: File, loaded: Any) -> Tokenized:
         if file.kind in TOKEN_KINDS:
             tokens, stops, offset_bytes = loaded
-            count = len(stops) - (len(stops) > 1 and stops[-1] == stops[-2])
             return Tokenized(
-                tokens, stops, np.arange(len(stops)) + 1, int(count), offset_bytes=offset_bytes
+                tokens, stops, np.arange(len(stops)) + 1, len(stops), offset_bytes=offset_bytes
             )
         if file.kind == "text":
             tokens, stops, lines = self._encode(loaded)
@@ -197,7 +196,8 @@ def _chunks(text: Any, file: File, reading: Reading) -> Iterator[str]:
     """Refuse JSON Lines under a name that does not say so, whose braces and escapes would be trained on."""
     chunks = chunks_of(text, file, reading.encoding)
     first = next(chunks, "")
-    if reading.chosen_format == "auto" and first.lstrip().startswith("{"):
+    is_misnamed = reading.chosen_format == "auto" and extension_of(file.name)[0] not in KINDS
+    if is_misnamed and first.lstrip().startswith("{"):
         line, record = first.lstrip().partition("\n")[0], None
         with suppress(ValueError):
             record = from_json(line, allow_partial="trailing-strings" if len(line) > 1000 else False)

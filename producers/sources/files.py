@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+import re
 import urllib.parse
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -19,11 +20,16 @@ from ..fingerprint import NOT_CONTENT
 from . import remote
 from .contents import File, files_under, is_shown, look_at, remembered, walk, with_contents
 from .named import NAMES, named_file
+from .opening import KINDS, extension_of
 from .readers import Reading
 from .sharing import raise_for
 from .sorting import CARD, sort_out
 
 log = logging.getLogger("batchspool")
+
+_HELD_OUT = re.compile(
+    r"(test|val|valid|validation|dev)([-_][0-9]+(-of-[0-9]+.*)?)?\.(json|parquet|arrow|csv|txt|bin)"
+)
 
 
 class Listing(NamedTuple):
@@ -47,10 +53,20 @@ class Listing(NamedTuple):
         return f"content {digest([kinds, [file.content for file in own] + indexes])}"
 
     def report(self) -> None:
-        """Log what is not trained on."""
+        """Log what is not trained on, and what may be trained on by mistake."""
         cards = [file.path for own in self.listed.values() for file in own if file.kind == CARD]
+        train = self.files["train"]
+        texts = [file for file in train if file.kind == "text"]
+        held_out = [str(file) for file in train if _HELD_OUT.match(file.name)]
         for label, paths in {
-            "Left out, as describing the data or leading to it a second time": self.left_out + cards,
+            "Left out, as describing the data, or leading nowhere new": self.left_out + cards,
+            "Read as plain text, since the folder is a source checkout or corpus_format says so": [
+                str(file) for file in texts if extension_of(file.name)[0] in KINDS
+            ],
+            "Trained on as plain text, beside records or tokens": list(map(str, texts))
+            * (len(texts) < len(train)),
+            "Trained on, despite their names (see val_corpus and splits)": held_out
+            * (len(held_out) < len(train)),
             f"Skipped {len(self.binary):,} binary file{'s' * (len(self.binary) != 1)}": self.binary,
         }.items():
             if paths:
@@ -106,7 +122,7 @@ Sources = Annotated[tuple[str, ...], BeforeValidator(_anchor_setting), NOT_CONTE
 SomeSources = Annotated[Sources, Field(min_length=1)]
 
 
-def _find(source: str, repeats: set[Path], errors: list[CorpusError]) -> list[File]:
+def _find(source: str, repeats: set[Path], unreadable: dict[str, CorpusError]) -> list[File]:
     """Return all that one source names. Megatron's files may be named by what comes before `.bin`."""
     if remote.is_remote(source):
         files = [File(*found) for found in remote.find(source, is_shown)]
@@ -119,7 +135,7 @@ def _find(source: str, repeats: set[Path], errors: list[CorpusError]) -> list[Fi
             try:
                 files.append(look_at(str(path)))
             except CorpusError as error:
-                errors.append(error)
+                unreadable[str(path)] = error
         if paths:
             return files
     if not files:
@@ -127,7 +143,7 @@ def _find(source: str, repeats: set[Path], errors: list[CorpusError]) -> list[Fi
             return [look_at(f"{source}.bin"), look_at(f"{source}.idx")]
         hint = suggest(os.path.basename(source), list(NAMES))
         hint = hint if hint.endswith("?") else "Give a file, a directory or a glob."
-        raise CorpusError(f"corpus {source} does not exist. {hint}")
+        raise CorpusError(f"corpus {remote.shown(source)} does not exist. {hint}")
     return files
 
 
@@ -149,11 +165,16 @@ def list_files(sources: Mapping[str, Iterable[str]], reading: Reading) -> Listin
 
     for split, own in sources.items():
         for source in own:
+            unreadable: dict[str, CorpusError] = {}
             try:
-                kept, described, skipped = sort_out(_find(source, repeats, errors), reading)
+                kept, described, skipped, is_checkout = sort_out(
+                    _find(source, repeats, unreadable), reading
+                )
             except CorpusError as error:
-                errors.append(error)
+                errors += [*unreadable.values(), error]
                 continue
+            # A checkout may have links to what a build would make.
+            left_out.update(unreadable) if is_checkout else errors.extend(unreadable.values())
             left_out.update(described)
             binary.update(skipped)
             for file in kept:

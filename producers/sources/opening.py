@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from ...common.errors import CorpusError
 from .contents import File
@@ -83,6 +83,10 @@ def opened(file: File, buffer_bytes: int = 1 << 22) -> Iterator[tuple[IO[bytes],
     unpack = _UNPACKERS.get(packing := extension_of(file.name)[1])
     try:
         with file.open(buffer_bytes) as raw, unpack(raw) if unpack else raw as unpacked:
+            if (
+                unpack and not file.size and not cast(io.BufferedReader, raw).peek(1)
+            ):  # gzip would not mind.
+                raise EOFError("it has no bytes")
             yield unpacked, raw
     except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         is_bad_data = packing and not getattr(error, "errno", None)

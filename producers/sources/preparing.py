@@ -95,7 +95,7 @@ def prepare_shards(recipe: Recipe, files: list[File]) -> None:
     # Copies of a bad file are read once, but each is named.
     bad = {identity_of(file): (file, error) for file, (_, error) in errors.items()}
     found = [(file, *bad[identity_of(file)]) for file in files if bad and identity_of(file) in bad]
-    sharing.raise_for([CorpusError(str(e).replace(read.path, file.path)) for file, read, e in found])
+    sharing.raise_for([CorpusError(str(e).replace(str(read), str(file))) for file, read, e in found])
 
 
 def _first(pair: tuple[int, CorpusError]) -> int:

@@ -8,6 +8,7 @@ becomes a `CorpusError` that names the file, the line and the cause.
 import csv
 import io
 import itertools
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -41,6 +42,7 @@ class Reading(NamedTuple):
     """Where a record has its document. None if all its fields are wanted, as for chats."""
     takes_ids: bool = False
     """Whether the tokenizer can stand for token files."""
+    csv_quotes: bool = True
 
 
 class Part(NamedTuple):
@@ -258,14 +260,20 @@ def _csv(file: File, reading: Reading) -> Iterator[Part]:
     with opened_as_text(file, reading.encoding, newline="") as (text, raw):
         lines = iter(partial(text.readline, MAX_RECORD_CHARS), "")
         start = [next(lines, "")]
+        start = ["\n"] if re.fullmatch(r"sep=.\s*", start[0]) else start  # Excel's hint.
         while start[-1] and not start[-1].strip(",; \t\r\n"):
             start.append(next(lines, ""))
         delimiter = max("\t,;|" if file.kind == "tsv" else ",;\t|", key=start[-1].count)
-        reader = csv.reader(itertools.chain(start, lines), delimiter=delimiter, strict=True)
+        quoting: Any = csv.QUOTE_MINIMAL if reading.csv_quotes else csv.QUOTE_NONE
+        reader = csv.reader(
+            itertools.chain(start, lines), delimiter=delimiter, quoting=quoting, strict=True
+        )
 
         def rows() -> Iterator[dict[str, str]]:
             names = None
-            for cells in filter(any, reader):
+            for cells in reader:
+                if not "".join(cells).strip() and not (names and len(cells) == len(names) == 1):
+                    continue
                 if any("\0" in cell for cell in cells):
                     raise not_text(file, reading.encoding)
                 if names is None:
@@ -278,6 +286,8 @@ def _csv(file: File, reading: Reading) -> Iterator[Part]:
                         f"{len(names)}. The header must come first, and a cell with {delimiter!r} or a "
                         "line break needs quotes"
                     )
+                elif delimiter == "\t" and any(_has_rows(cell, len(names)) for cell in cells):
+                    raise csv.Error("a cell that opens with a quote seems to have swallowed whole rows")
                 else:
                     yield dict(zip(names, cells, strict=True))
 
@@ -287,7 +297,16 @@ def _csv(file: File, reading: Reading) -> Iterator[Part]:
                 yield ready(Records(file, "row", group, partial(int, before)), raw.tell())
                 before += len(group)
         except csv.Error as error:
-            raise CorpusError(f"{file}, line {reader.line_num}: not valid CSV: {error}.") from None
+            advice = " If its quotes are ordinary text, set csv_quotes = false." * (delimiter == "\t")
+            raise CorpusError(f"{file}, line {reader.line_num}: not valid CSV: {error}.{advice}") from None
+
+
+def _has_rows(cell: str, columns: int) -> bool:
+    """Say whether a cell of TSV is what a stray quote makes of the rows up to the next one."""
+    later = cell.split("\n")[1:] if "\t" in cell else []
+    return len(later) > 1 and all(
+        row.count("\t") == columns - 1 > 0 and row[0] != "\t" for row in later[:-1]
+    )
 
 
 @contextmanager

@@ -34,6 +34,11 @@ def is_web(path: str) -> bool:
     return path.startswith(("http://", "https://"))
 
 
+def shown(path: str) -> str:
+    """Return a path for messages. The query of a signed address is a secret."""
+    return path.partition("?")[0] if is_web(path) else path
+
+
 def _connect(address: str) -> tuple[Any, str]:
     import fsspec
 
@@ -69,12 +74,17 @@ def _retrying(address: str, action: Callable[[], R]) -> R:
                 raise FileNotFoundError(address) from None
             is_final = isinstance(cause, PermissionError | ValueError | CorpusError) or status in (401, 403)
             if pause_s is None or is_final or "Credentials" in type(cause).__name__:
-                raise CorpusError(f"cannot read {address}: {type(cause).__name__}: {cause}") from None
+                message = f"cannot read {address}: {type(cause).__name__}: {cause}"
+                raise CorpusError(re.sub(r"(https?://[^\s?]*)\?[^\s'\"]*", r"\1", message)) from None
             time.sleep(pause_s)
     raise AssertionError
 
 
 def _found(address: str, info: dict[str, Any]) -> Found:
+    if info.get("mimetype") == "text/html" and re.search(r"\.(txt|text|csv|tsv|jsonl?)$", shown(address)):
+        raise CorpusError(
+            f"{shown(address)} answers with a web page, such as one to sign in, and not the file"
+        )
     key = next((key for key in (*_BY_CONTENT, *_BY_TIME) if info.get(key)), None)
     place = "" if key in _BY_CONTENT and not is_web(address) else address
     return address, info.get("size") or 0, f"{place} {info[key]}" if key else ""
@@ -124,7 +134,10 @@ def find(pattern: str, is_shown: Callable[[str], bool]) -> list[Found]:
     names = [n for n in entries if _is_file(n, entries[n]) and all(map(is_shown, n.split("/")[named:]))]
     names.sort(key=lambda name: name.split("/"))
     if is_web(pattern):  # A page of links says nothing of sizes.
-        return [found for name in names if (found := look(name))]
+        infos = {name: _info(name) for name in names}
+        if gone := [name for name, own in infos.items() if own is None]:
+            raise CorpusError(f"{shown(pattern)} lists {shown(gone[0])}, but there is no such file")
+        return [_found(name, own) for name, own in infos.items() if own and _is_file(name, own)]
     scheme = pattern.partition("://")[0]
     return [_found(f"{scheme}://{name}", entries[name]) for name in names]
 

@@ -40,6 +40,7 @@ class FileSettings(DataProviderBase.Config):
         "", description="A commit, tag or branch of a tokenizer on the hub. By default, its main branch."
     )
     encoding: str = Field("utf-8", description="Of text, JSON and CSV files.")
+    csv_quotes: bool = Field(True, description="False if a quote in a CSV or TSV file is ordinary text.")
 
     _leak: Leak | None = None
     """Set by a mixture, whose sources must also keep clear of each other's validation text."""
@@ -102,7 +103,7 @@ class FileSettings(DataProviderBase.Config):
 
     @property
     def reading(self) -> Reading:
-        return Reading(encoding=self.encoding)
+        return Reading(encoding=self.encoding, csv_quotes=self.csv_quotes)
 
     def list_files(self) -> Listing:
         return list_files(self.split_sources, self.reading)
@@ -152,7 +153,7 @@ class CorpusSettings(FileSettings):
     @property
     def reading(self) -> Reading:
         takes_ids = bool(self.vocab_size) or self.tokenizer != "chars"
-        return Reading(self.corpus_format, self.encoding, self.text_field, takes_ids)
+        return Reading(self.corpus_format, self.encoding, self.text_field, takes_ids, self.csv_quotes)
 
     @model_validator(mode="after")
     def _check_vocabulary(self) -> Self:

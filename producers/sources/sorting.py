@@ -4,15 +4,19 @@ A data set's folder also has descriptions of itself. A source checkout has image
 that is configuration and not records. Whatever is in doubt is kept, so that reading it names the cause.
 """
 
+import json
 import os
 import re
 from contextlib import closing, suppress
 from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
 from ...common.errors import CorpusError
 from .contents import File, look_at, recalled, with_contents
 from .opening import KINDS, MISNAMED, extension_of, head_of, what_else
 from .readers import IDS, Reading, record_parts
+from .sharing import raise_for
 from .token_files import MEGATRON_MAGIC, TOKEN_KINDS
 
 CARD = "card"
@@ -22,11 +26,9 @@ MAX_SCRIPTS = 5
 _DESCRIPTION = re.compile(
     r"(?i:(readme|licen[cs]e|copying)([-_.].*)?"
     r"|(notice|citation|changelog|datasheet|data(set)?[-_]?card|(md5|sha[0-9]+)sums)(\.\w+)?"
-    r"|_success|.*\.(md5|sha[0-9]+))|[A-Z][-A-Z_]+\.(md|rst)"
+    r"|_success|_(common_)?metadata|.*\.(md5|sha[0-9]+))|[A-Z][-A-Z_]+\.(md|rst)"
 )
 _JSON_DESCRIPTION = re.compile(r"(dataset_infos?|dataset_dict|dataset-metadata|croissant)\.json")
-_SAVED_STATE = re.compile(r"state\.json|cache-[0-9a-f_of]+\.arrow")
-"""Beside a `dataset_info.json`. The second is what `Dataset.map` leaves, a copy of the data."""
 _CARD = re.compile(
     rb"(\xef\xbb\xbf)?---\r?\n((?!---).*\n)*?"
     rb"(license|task_categories|size_categories|dataset_info|configs|pretty_name):"
@@ -39,37 +41,48 @@ _CODE = re.compile(
 )
 _PROJECT_JSON = re.compile(r"(package(-lock)?|composer|deno|[jt]sconfig.*|.*\.(config|schema))\.json")
 _PROJECT_FILES = ("package.json", "pyproject.toml", "setup.py", "Cargo.toml", "go.mod", "CMakeLists.txt")
+_MAY_BE_DATA = re.compile(r".*\.(idx|zip|7z|tgz|tar(\.\w+)?)", re.IGNORECASE)
+_POINTER_BYTES = range(120, 145)
 _NEVER_BINARY = (".txt", ".text", ".md")
 
 
-def sort_out(found: list[File], reading: Reading) -> tuple[list[File], list[str], list[str]]:
+class Sorted(NamedTuple):
+    kept: list[File]
+    described: list[str]
+    binary: list[str]
+    is_checkout: bool = False
+
+
+def sort_out(found: list[File], reading: Reading) -> Sorted:
     """Return the data among one source's files, and the paths of descriptions and of binary files."""
     files = [file._replace(kind=_kind_of(file.name, reading.chosen_format)) for file in found]
     files = _with_indexes(files) if reading.chosen_format == "auto" else files
+    is_checkout = len(files) > 1 and _is_checkout(files, reading)
+    small = [file for file in files if file.size in _POINTER_BYTES]
+    pointers = list(compress(small, recalled("pointer", small, _is_pointer)))
+    if not is_checkout:
+        advice = "is only a Git LFS pointer. Fetch the file with `git lfs pull`."
+        raise_for([CorpusError(f"{file} {advice}") for file in pointers])
     if len(files) < 2:
-        return files, [], []
-    is_checkout = _is_checkout(files, reading)
+        return Sorted(files, [], [])
     if is_checkout:
         tables = [file for file in files if file.kind not in ("text", *TOKEN_KINDS)]
-        data = {f.path for f, has in zip(tables, _have_records(tables, reading), strict=True) if has}
+        data = {file.path for file in compress(tables, _have_records(tables, reading))}
         files = [f if f.path in data else f._replace(kind="text", idx=None) for f in files]
     doubtful = [f for f in files if f.kind == "text" and extension_of(f.name)[0] not in _NEVER_BINARY]
     is_skipped = partial(_is_skipped, reading.encoding, is_checkout)
-    verdicts = recalled(f"binary {reading.encoding} {is_checkout}", doubtful, is_skipped)
-    binary = {file.path for file, is_binary in zip(doubtful, verdicts, strict=True) if is_binary}
+    verdicts = recalled(f"skipped {reading.encoding} {is_checkout}", doubtful, is_skipped)
+    binary = {file.path for file in (*compress(doubtful, verdicts), *pointers)}
     described = _descriptions([file for file in files if file.path not in binary], reading.chosen_format)
     kept = [file for file in files if file.path not in binary and file.path not in described]
-    if not kept:
-        return files, [], []
-    if binary and all(file.kind == "text" and _DESCRIPTION.fullmatch(file.name) for file in kept):
-        return files, [], []  # The binary ones are the data.
+    is_only_described = all(file.kind == "text" and _DESCRIPTION.fullmatch(file.name) for file in kept)
+    if not kept or (binary and is_only_described):  # Then the binary ones are the data.
+        return Sorted(files, [], [])
     if len(kept) > 1 and not is_checkout:
         readmes = [file for file in kept if file.name == "README.md" and file.kind == "text"]
-        cards = {
-            f for f, is_card in zip(readmes, recalled(CARD, readmes, _is_card), strict=True) if is_card
-        }
+        cards = set(compress(readmes, recalled(CARD, readmes, _is_card)))
         kept = [file._replace(kind=CARD) if file in cards else file for file in kept]
-    return kept, list(described), list(binary)
+    return Sorted(kept, list(described), list(binary), is_checkout)
 
 
 def _kind_of(name: str, chosen_format: str) -> str:
@@ -105,7 +118,14 @@ def _is_skipped(encoding: str, is_checkout: bool, file: File) -> bool:
     """Say whether a file is binary. Outside a checkout, one that looks like part of the data is kept."""
     with suppress(CorpusError):  # Reading it will say why, along with the other bad files.
         what = what_else(head_of(file), encoding)
-        return bool(what) and (is_checkout or not (what in MISNAMED.values() or file.name.endswith(".idx")))
+        may_be_data = what in MISNAMED.values() or _MAY_BE_DATA.fullmatch(file.name)
+        return bool(what) and (is_checkout or not may_be_data)
+    return False
+
+
+def _is_pointer(file: File) -> bool:
+    with suppress(CorpusError, OSError), file.open(256) as data:
+        return data.read(256).startswith(b"version https://git-lfs.")
     return False
 
 
@@ -119,26 +139,67 @@ def _is_checkout(files: list[File], reading: Reading) -> bool:
     if not code or reading.field is None or reading.chosen_format != "auto":
         return False
     stored = [file for file in files if file.kind != "text" and not _PROJECT_JSON.fullmatch(file.name)]
-    if len(code) <= 10 * len(stored) and sum(f.size for f in stored) >= sum(f.size for f in code):
+    is_project, code_bytes = any(f.name in _PROJECT_FILES for f in files), sum(f.size for f in code)
+    # A project's fixtures may be larger than its code, but they are seldom in the formats of a corpus.
+    could_be_fixtures = is_project and len(code) > 10 * len(stored)
+    fixtures = (".json", ".csv", ".tsv", *(() if reading.takes_ids else (".bin", ".npy")))
+    data = [f for f in stored if not (could_be_fixtures and f.name.endswith(fixtures))]
+    if sum(file.size for file in data) >= code_bytes:
         return False
     if len(code) > MAX_SCRIPTS:
         return True
-    is_project = any(file.name in _PROJECT_FILES for file in files)
     has_tokens = reading.takes_ids and not is_project and any(file.kind in TOKEN_KINDS for file in stored)
     return not (has_tokens or any(_have_records([f for f in stored if f.kind not in TOKEN_KINDS], reading)))
 
 
 def _have_records(files: list[File], reading: Reading) -> list[bool]:
-    return recalled(f"records {reading}", files, partial(_has_records, reading))
+    return recalled(f"has records {reading}", files, partial(_has_records, reading))
 
 
 def _has_records(reading: Reading, file: File) -> bool:
+    """JSON Lines go by their first record. A `.json` file must be a list in which all have the field."""
     with suppress(CorpusError), closing(record_parts(file, reading)) as parts:
-        for _, first in next(parts).load():
-            return isinstance(first, dict) and isinstance(
-                first.get(reading.field, first.get(IDS)), str | list
-            )
+        records = next(parts).load()
+        has_field = (isinstance(own, dict) and (reading.field in own or IDS in own) for _, own in records)
+        if extension_of(file.name)[0] != ".json":
+            return next(has_field, False)
+        return len(records) > 1 and all(has_field)
     return False
+
+
+def _unused_in_saved(files: list[File]) -> set[str]:
+    """Return what `save_to_disk` folders hold besides their data, such as what an earlier save has left.
+
+    Of a saved `DatasetDict`, only `train` is for training.
+    """
+    by_path, unused = {file.path: file for file in files}, set[str]()
+    for file in files:
+        folder, listed = os.path.dirname(file.path), None
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if file.name == "state.json" and f"{folder}/dataset_info.json" in by_path:
+                listed = [own["filename"] for own in _read_json(file)["_data_files"]]
+            elif file.name == "dataset_dict.json":
+                listed = list(_read_json(file)["splits"])
+        if listed is None:
+            continue
+        inside = {path: path[len(folder) + 1 :] for path in by_path if path.startswith(f"{folder}/")}
+        if file.name == "state.json":
+            if missing := set(listed).difference(inside.values()):
+                raise CorpusError(f"{folder} lacks {min(missing)}, which its state.json lists")
+            unused |= {path for path, name in inside.items() if name not in listed}
+        elif "train" in listed or len(listed) == 1:
+            wanted = "train/" if "train" in listed else f"{listed[0]}/"
+            unused |= {path for path, name in inside.items() if not name.startswith(wanted)}
+        else:
+            raise CorpusError(
+                f"{folder} has the splits {', '.join(listed)}, and none is called train. Name one's folder."
+            )
+    return unused
+
+
+def _read_json(file: File) -> Any:
+    with file.open() as data:
+        return json.load(data)
 
 
 def _descriptions(files: list[File], chosen_format: str) -> set[str]:
@@ -152,14 +213,7 @@ def _descriptions(files: list[File], chosen_format: str) -> set[str]:
         for path, name in names.items()
         if (_JSON_DESCRIPTION if path in stored or name.endswith(".json") else _DESCRIPTION).fullmatch(name)
     }
-    for path, name in names.items():
-        folder = os.path.dirname(path)
-        above = os.path.dirname(folder)
-        is_state = f"{folder}/dataset_info.json" in names and _SAVED_STATE.fullmatch(name)
-        # Of a saved `DatasetDict`, only train is for training.
-        is_other_split = f"{above}/dataset_dict.json" in names and f"{above}/train/state.json" in names
-        if is_state or (is_other_split and folder != f"{above}/train"):
-            named.add(path)
+    named |= _unused_in_saved(files)
     others = names.keys() - stored - named
     if not (stored or (chosen_format == "jsonl" and others)):
         return set()

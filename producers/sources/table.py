@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from ...common.errors import CorpusError
 from ...common.kernels import kernel
 from .checksums import BLOCK_BYTES, BLOCK_WORDS, FACTORS, checksum
-from .contents import File
+from .contents import File, check_unchanged
 from .shards import Recipe, rebuild_shard, shard_path
 
 log = logging.getLogger("batchspool")
@@ -78,6 +78,7 @@ class Table:
         file, _, width, offset, _ = self.shards[first].tolist()
         if offset < 0 or width != dtype.itemsize or self.shards[last, FILE] != file:
             return None
+        check_unchanged(self._files[file])
         offset += (start - int(self.starts[first])) * width
         return np.asarray(np.memmap(self._files[file].path, dtype, "r", offset, stop - start))
 

@@ -103,7 +103,7 @@ class View:
         """Return the file and the record of each document that a stretch has part of."""
         first, last = np.searchsorted(self.documents, [start, stop - 1], "right")
         files, records = (self.store[name][first - 1 : last].tolist() for name in ("files", "records"))
-        return [{"file": self.files[f].path, "record": r} for f, r in zip(files, records, strict=True)]
+        return [{"file": str(self.files[f]), "record": r} for f, r in zip(files, records, strict=True)]
 
 
 @kernel

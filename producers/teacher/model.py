@@ -4,10 +4,9 @@ The head's input is caught with a hook, which works whatever an architecture cal
 computed only where they are wanted, and a few positions at a time.
 """
 
-import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from ...common.errors import ConfigError
 from ...common.extras import require
+from ...common.format.text import tokens_of
 from .. import worker
 from ..sources import hub
 from .settings import TeacherSettings
@@ -30,42 +30,14 @@ def text_config(folder: Path) -> Any:
         config = require("transformers", "hf").AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot load the teacher in {folder}: {error}") from None
+    if getattr(config, "is_encoder_decoder", False):
+        raise ConfigError(f"the teacher in {folder} is an encoder-decoder model, which cannot be one")
     return config.get_text_config()
 
 
-def check_vocabulary(name: str, folder: Path, model_size: int, meta: Mapping[str, Any]) -> None:
-    """Raise `ConfigError` unless each of a stream's ids means the same to the teacher.
-
-    A teacher that was saved without its tokenizer, or a corpus of bare ids, can only be checked for size.
-    """
-    size, ours = meta["vocab_size"], dict(meta.get("itos", {}))
-    if "tokenizer_json" in meta:
-        ours = _tokens(meta["tokenizer_json"])
-    elif meta.get("tokenizer") == "bytes":
-        ours = {byte: chr(byte) for byte in range(128)}
-    theirs = _tokens(hub.as_loaded(folder)[1].codec["tokenizer_json"]) if hub.has_tokenizer(folder) else {}
-    cause = None
-    if ours and theirs:
-        ours = {n: ours.get(n, "an added token") for n in (*ours, *range(max(ours), size))}
-        if (first := next((n for n in sorted(ours) if ours[n] != theirs.get(n)), None)) is not None:
-            other = repr(theirs[first]) if first in theirs else "unknown"
-            cause = f"id {first:,} is {ours[first]!r} in the stream, and {other} to the teacher"
-    elif model_size - size > max(64, size / 40):  # Heads are padded, but by less.
-        cause = f"the stream has {size:,} ids, and the teacher {model_size:,}"
-    if cause or size > model_size:
-        cause = cause or f"the stream has {size:,} ids, and the teacher {model_size:,}"
-        raise ConfigError(
-            f"the teacher {name} does not share the stream's vocabulary: {cause}. Set `tokenizer` to the "
-            "teacher's, and use a student of the same family."
-        )
-
-
-def _tokens(source: str) -> dict[int, str]:
-    described = json.loads(source)
-    vocabulary = described["model"]["vocab"]
-    pairs = vocabulary.items() if isinstance(vocabulary, dict) else ()
-    tokens = {n: token for token, n in pairs} or {n: entry[0] for n, entry in enumerate(vocabulary)}
-    return tokens | {added["id"]: added["content"] for added in described["added_tokens"]}
+def tokens_in(folder: Path) -> dict[int, str]:
+    """Return a model's tokens by id, or none if it was saved without its tokenizer."""
+    return tokens_of(hub.as_loaded(folder)[1].codec) if hub.has_tokenizer(folder) else {}
 
 
 class FrozenModel:
@@ -124,7 +96,10 @@ class FrozenModel:
         padded = self._model(input_ids=ids[:1], attention_mask=mask, **self._options)
         alone = self._model(input_ids=ids[:1, :2], **self._options).logits[0]
         # A mask hides padding from attention, but not from a convolution, such as MobileBERT's.
-        self.may_pad = is_causal or bool((padded.logits[0, :2] - alone).abs().max() <= rounding)
+        is_hidden = is_causal or bool((padded.logits[0, :2] - alone).abs().max() <= rounding)
+        # With LongRoPE, as in Phi-3, every output depends on the length of the call.
+        self.may_pad = is_hidden and '"longrope"' not in self._model.config.to_json_string()
+        self.may_trim = is_causal and self.may_pad
         self._one_token, self._is_plain = ids[:1, :1], False
         if (vectors := self.vectors(ids, None)).shape == whole.shape and torch.equal(vectors, whole):
             self._head = None  # The model does not call it, so its vectors are logits already.

@@ -17,9 +17,10 @@ from ...common.errors import ConfigError
 from ...common.format.collated import PackedBatches
 from ...common.format.files import Tensors, join_rows
 from ...common.format.meta import IGNORE_INDEX, WITHIN_ROUNDING, by_role
+from ...common.format.text import check_vocabulary
 from ..base import DataProviderBase, FileRequest, Origins, schema
 from ..fingerprint import content_of
-from .model import FrozenModel, check_vocabulary, text_config
+from .model import FrozenModel, text_config, tokens_in
 from .settings import TeacherSettings, located
 from .targets import Teacher, fields_of
 
@@ -89,9 +90,9 @@ class Taught(DataProviderBase):
             )
         self._folder = settings.folder()
         model = text_config(self._folder)
-        check_vocabulary(settings.model, self._folder, model.vocab_size, meta)
+        check_vocabulary(f"the teacher {settings.model}", tokens_in(self._folder), model.vocab_size, meta)
         _check_fits(settings, model, shape[0], meta["vocab_size"])
-        self._added = fields_of(settings, shape[0], getattr(model, "hidden_size", 0))
+        self._added = fields_of(settings, shape[0], _width(model, settings))
         # The losses go by these two names. For any other arrangement they are given the labels again.
         usual = "labels" if self._kind in SHIFTED else "y"
         names = {field.name for field in untaught.fields}
@@ -169,3 +170,13 @@ def _check_fits(settings: TeacherSettings, model: Any, length: int, vocab_size: 
     depth = getattr(model, "num_hidden_layers", 0)
     if settings.keep == "hidden_states" and not all(-depth - 1 <= n <= depth for n in settings.layers):
         raise ConfigError(f"teacher.layers is {list(settings.layers)}, and {name} has layers 0 to {depth}")
+
+
+def _width(model: Any, settings: TeacherSettings) -> int:
+    """Return the size of the hidden states that are kept. OPT projects its last ones."""
+    inner = getattr(model, "hidden_size", 0)
+    last = (-1, getattr(model, "num_hidden_layers", 0))
+    widths = {getattr(model, "word_embed_proj_dim", inner) if n in last else inner for n in settings.layers}
+    if len(widths) > 1:
+        raise ConfigError(f"the layers {list(settings.layers)} of {settings.model} differ in width")
+    return int(widths.pop())

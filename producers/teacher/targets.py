@@ -30,7 +30,11 @@ def fields_of(settings: TeacherSettings, length: int, width: int) -> dict[str, t
     """Return the type and the row shape of each field that a teacher adds. `width` is its hidden size."""
     ids, log_probs = ("int64", length, settings.k), ("float16", length, settings.k)
     kinds: dict[str, dict[str, tuple[Any, ...]]] = {
-        "top_k": {"teacher_ids": ids, "teacher_log_probs": log_probs},
+        "top_k": {
+            "teacher_ids": ids,
+            "teacher_log_probs": log_probs,
+            "teacher_log_rest": ("float16", length),
+        },
         "samples": {
             "teacher_samples": ids,
             "teacher_log_probs": log_probs,
@@ -63,7 +67,9 @@ class Teacher:
         settings, device = self._settings, self._model.device
         keeps_all = settings.keep == "hidden_states"
         inputs, labels = rows["inputs"].flatten().long(), labels.flatten().long()
-        starts, lengths = _items(rows, (labels >= 0).numpy(), trimmed=self._is_causal and not keeps_all)
+        starts, lengths = _items(
+            rows, (labels >= 0).numpy(), trimmed=self._model.may_trim and not keeps_all
+        )
         flat = {name: field.flatten(0, 1) for name, field in out.items() if field.ndim > 1}
         draws = None
         if settings.keep == "samples":
@@ -99,13 +105,13 @@ class Teacher:
             ids = torch.searchsorted(reached, (1 - draws.to(reached.device)) * reached[:, -1:])
             ids.clamp_(max=size - 1)
             return ids, log_probs.gather(1, ids)
-        if is_label := settings.keep == "log_probs":
-            kept = logits.gather(1, labels.to(logits.device)[:, None])
-        else:
-            kept, ids = _largest(logits[:, :size], settings.k)
-        top = logits.amax(1, keepdim=True)
-        kept = (kept - top - logits.sub_(top).exp_().sum(1, keepdim=True).log_()).clamp_(min=LEAST_LOG_PROB)
-        return (kept[:, 0],) if is_label else (ids, kept)
+        is_label = settings.keep == "log_probs"
+        ids = labels.to(logits.device)[:, None] if is_label else _largest(logits[:, :size], settings.k)
+        kept, top = logits.gather(1, ids), logits.amax(1, keepdim=True)
+        # The rest is summed by itself. As 1 minus the others it would be lost in their rounding.
+        rest = logits.sub_(top).exp_().scatter_(1, ids, 0).sum(1, keepdim=True).log_()
+        found = torch.cat([kept - top, rest], 1).log_softmax(1).clamp_(min=LEAST_LOG_PROB)
+        return (found[:, 0],) if is_label else (ids, found[:, :-1], found[:, -1])
 
     def _checked(self, values: Tensor) -> Tensor:
         if not values.isfinite().all():
@@ -161,14 +167,13 @@ def _draws(request: FileRequest, length: int, k: int) -> Tensor:
     return torch.from_numpy(draws).float().clamp_(max=1 - 2**-24)
 
 
-def _largest(logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Like `topk`, which is slow on long rows. The largest lie in the `k` blocks with the highest tops."""
+def _largest(logits: Tensor, k: int) -> Tensor:
+    """Return what `topk` does, which is slow. Those lie in the `k` blocks with the highest tops."""
     blocks = logits.shape[1] // BLOCK
     if blocks < 4 * k:
-        return logits.topk(k)
+        return logits.topk(k).indices
     chosen = logits[:, : blocks * BLOCK].unflatten(1, (blocks, BLOCK)).amax(2).topk(k).indices
     within = torch.arange(BLOCK, device=logits.device)
     rest = torch.arange(blocks * BLOCK, logits.shape[1], device=logits.device).expand(len(logits), -1)
     candidates = torch.cat([(chosen[..., None] * BLOCK + within).flatten(1), rest], 1)
-    values, places = logits.gather(1, candidates).topk(k)
-    return values, candidates.gather(1, places)
+    return candidates.gather(1, logits.gather(1, candidates).topk(k).indices)

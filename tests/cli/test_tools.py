@@ -145,5 +145,5 @@ def test_printed_config_is_the_bundled_one_wherever_it_is_saved(tmp_path, name):
     assert resolve(load_config(tmp_path / "mine.toml")) == resolve(load_config(name))
     (tmp_path / "mine.toml").write_text(text.replace("# max_steps", "max_steps").replace("# seed", "seed"))
     mine = load_config(tmp_path / "mine.toml")
-    assert mine.train["max_steps"] == 700
+    assert mine.train["max_steps"] == load_config(name).train.get("max_steps", 700)
     assert mine.stream["seed"] == 0

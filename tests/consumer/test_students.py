@@ -71,6 +71,22 @@ def test_queue_trainer_takes_the_step_of_one_large_batch(
         assert eval_loss == pytest.approx(wanted.item(), rel=1e-3)
 
 
+def test_student_keeps_its_router_loss_loses_its_dropout_and_must_share_the_vocabulary(
+    source, chat_model, masking_tokenizer, producer, consumer, tmp_path
+):
+    def first_loss(folder):
+        arguments = TrainingArguments(str(tmp_path), max_steps=1, use_cpu=True, save_strategy="no")
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        return QueueTrainer(model, arguments, data=consumer(queue)).train().training_loss
+
+    for kind, least, most in [("opt", 0, 1e-4), ("mixtral", 3, 20)]:
+        folder, queue = str(make_teacher(kind, chat_model, tmp_path / kind)), tmp_path / f"{kind}-queue"
+        producer(source("chat_dpo", model=folder), queue)
+        assert least <= abs(first_loss(folder) - math.log(2)) < most
+    with pytest.raises(ConfigError, match="the student .* does not share the stream's vocabulary"):
+        first_loss(make_teacher("llama", masking_tokenizer, tmp_path / "other", padding=200))
+
+
 def test_targets_that_a_trainer_cannot_use_are_not_ignored(source, models, producer, consumer, tmp_path):
     producer(source("chat_sft", keep="hidden_states")).serving()
     data, arguments = consumer(), TrainingArguments(str(tmp_path), use_cpu=True)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from ...common.errors import ConfigError
 from ...common.extras import require
-from ...consumer import Batch, TextCodec, call_model
+from ...consumer import Batch, TextCodec, call_model, prepare_student, router_loss
 from ..settings import TrainSettings
 from .base import Sampling, Sums, Task, total
 
@@ -41,6 +41,8 @@ class ChatTask(Task):
             longest < meta["block_size"]
         ):
             raise ConfigError(f"{name} takes up to {longest:,} tokens. Lower block_size to that.")
+        if self.has_teacher:
+            prepare_student(self.model, meta)
 
     def prepare(self, batch: Batch) -> Batch:
         batch = super().prepare(batch)
@@ -48,8 +50,9 @@ class ChatTask(Task):
 
     def forward(self, batch: Batch) -> Tensor:
         if self.has_teacher:
-            losses = self.distilled(call_model(self.model, batch, loss=False).logits, batch)
-            return self.mean_loss(losses, batch["labels"][:, 1:])
+            output = call_model(self.model, batch, loss=False)
+            losses = self.distilled(output.logits, batch)
+            return self.mean_loss(losses, batch["labels"][:, 1:]) + router_loss(self.model, output)
         loss: Tensor = call_model(self.model, batch).loss
         return loss
 

@@ -1,14 +1,11 @@
 """Train a Hugging Face causal model on preference pairs, with DPO."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from ...consumer import Batch, call_model, loss_divisor, preference_loss
-from ..settings import TrainSettings
+from ...consumer import Batch, call_model, loss_divisor, preference_loss, router_loss
 from .base import Sums, total
 from .chat import ChatTask
 
@@ -17,17 +14,10 @@ class PreferenceTask(ChatTask):
     teacher_keeps = ("log_probs",)
     needs_teacher = True
 
-    def __init__(self, meta: Mapping[str, Any], settings: TrainSettings) -> None:
-        super().__init__(meta, settings)
-        self.eval()
-
-    def train(self, mode: bool = True) -> Self:
-        """Dropout stays off, as the reference model's is."""
-        return super().train(False)
-
     def forward(self, batch: Batch) -> Tensor:
-        logits = call_model(self.model, batch, loss=False).logits
-        return preference_loss(logits, batch, beta=self.settings.beta, divisor=loss_divisor([batch]))
+        output = call_model(self.model, batch, loss=False)
+        loss = preference_loss(output.logits, batch, beta=self.settings.beta, divisor=loss_divisor([batch]))
+        return loss + router_loss(self.model, output)
 
     def measure(self, batch: Batch) -> Sums:
         logits = call_model(self.model, batch, loss=False).logits

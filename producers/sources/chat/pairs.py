@@ -4,7 +4,9 @@ A record is divided into two ordinary chat records, so every rule for chats hold
 as one document of two lines, which keeps it in one split and in one row.
 """
 
+import json
 import os
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -39,12 +41,17 @@ def parse_pair(raw: Any, fields: Fields | None = None) -> tuple[Conversation, Co
             f"it has no {'chosen' if chosen is None else 'rejected'} reply, among the fields {list(raw)}. "
             'Give other names as in columns = { chosen = "good", rejected = "bad" }.'
         )
-    has_prompt = messages or {fields.mapped.get("prompt"), *RECORD_FIELDS["prompt"]} & rest.keys()
+    prompts = {str(fields.mapped.get("prompt", "prompt")), *RECORD_FIELDS["prompt"]}
+    has_prompt = messages or prompts & rest.keys()
+    chosen, rejected = _unless_json(chosen), _unless_json(rejected)
     if not has_prompt and isinstance(chosen, str) and isinstance(rejected, str):
+        if nulls := {*prompts, *RECORD_FIELDS["messages"]} & raw.keys() - fields.ignored:
+            raise ValueError(f"its `{min(nulls)}` is empty")
         fields.settle(rest, "the record")
         return _plain_pair(chosen, rejected)
     if _is_whole(chosen, fields) and not _is_whole(rejected, fields):
-        rejected = [*chosen[:-1], *_as_messages(rejected)]
+        asked = max(n for n, message in enumerate(chosen) if _role(message, fields) != "assistant")
+        rejected = [*chosen[: asked + 1], *_as_messages(rejected)]
     if messages in (chosen, rejected):
         messages = None
     return _final_replies(*(_side(rest, messages, side, fields) for side in (chosen, rejected)))
@@ -52,7 +59,19 @@ def parse_pair(raw: Any, fields: Fields | None = None) -> tuple[Conversation, Co
 
 def _take(rest: dict[str, Any], fields: Fields, ours: str, names: tuple[str, ...]) -> Any:
     found = [name for name in ([fields.mapped[ours]] if ours in fields.mapped else names) if name in rest]
-    return rest.pop(found[0]) if found else None
+    return rest.pop(min(found, key=lambda name: not rest[name])) if found else None
+
+
+def _unless_json(side: Any) -> Any:
+    """Return the messages that a side spells, as it does in CSV."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(side) if isinstance(side, str) and side.startswith(("[", "{")) else None
+        messages = value if isinstance(value, list) else [value]
+        if messages and all(
+            isinstance(m, dict) and ("role" in m or {"from", "value"} <= m.keys()) for m in messages
+        ):
+            return messages
+    return side
 
 
 def _role(message: Any, fields: Fields) -> str:

@@ -11,6 +11,7 @@ from teachers import items_in, make_teacher
 
 from batchspool.consumer import call_model, preference_loss
 from batchspool.producers import CorpusError
+from batchspool.producers.sources.chat.pairs import parse_pair
 
 
 def user(text):
@@ -53,6 +54,12 @@ SHAPES = {
         "preferred_output": [GOOD],
         "non_preferred_output": [BAD],
     },
+    "JSON in cells": {side: json.dumps(messages) for side, messages in WHOLE.items()},
+    "an empty other column": {
+        "messages": WHOLE["chosen"],
+        "rejected_response": "",
+        "rejected_messages": WHOLE["rejected"],
+    },
     "messages and texts": {"messages": [*BEFORE, ASK], **TEXTS, "chosen_model": "a"},
 }
 
@@ -81,6 +88,13 @@ def test_every_shape_gives_the_templates_text_with_labels_on_the_final_replies(p
     assert sides_in(pairs([SHAPES[shape]]).batch("train", 0), chat_model) == wanted * 2
 
 
+def test_rejected_response_replaces_all_of_a_reply_of_several_messages():
+    calls = [{"role": "tool_call", "content": json.dumps({"name": name, "arguments": {}})} for name in "ab"]
+    chosen, rejected = parse_pair({"messages": [ASK, GOOD, *calls], "rejected_response": "No."})
+    assert len(chosen.messages[-1]["tool_calls"]) == 2
+    assert [(turn.message, turn.trained) for turn in rejected.turns] == [(ASK, False), (BAD, True)]
+
+
 def test_texts_that_begin_alike_take_no_template_and_columns_name_others(pairs, chat_model):
     start = "\n\nHuman: Why?\n\nAssistant:"
     provider = pairs(
@@ -107,6 +121,7 @@ def test_texts_that_begin_alike_take_no_template_and_columns_name_others(pairs, 
         ),
         ({"messages": [ASK, GOOD], "chosen": "Yes.", "rejected": "No."}, "ends in a reply already"),
         (TEXTS, "no prompt"),
+        ({"prompt": None, "chosen": "It is 4", "rejected": "It is 5"}, "`prompt` is empty.*bad_records"),
         ({"prompt": "Why?", **TEXTS, "margin": 2}, "`margin`, which would not reach the model"),
         ({"prompt": "Why?", **TEXTS, "images": ["a.png"]}, "only text"),
     ],

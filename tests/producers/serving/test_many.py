@@ -104,13 +104,16 @@ def test_run_stops_with_a_checkpoint_when_its_producers_give_up(finished, tmp_pa
     assert torch.load(tmp_path / "out/checkpoint.pt")["step"] == 20
 
 
-def test_workers_map_one_copy_of_the_corpus(cli):
+def test_workers_read_one_copy_of_the_corpus(cli):
     parent = cli("produce", "char_diffusion", "--workers=2").says("Producing")
 
-    def mapped():
-        return [[m.path for m in w.memory_maps() if m.path.endswith("tokens.bin")] for w in parent.children]
+    def shards():
+        return [
+            {f.path for f in w.open_files() if "/shards/" in f.path and f.mode == "r"}
+            for w in parent.children
+        ]
 
-    one, other = until(lambda: all(mapped()) and mapped())
+    one, other = until(lambda: all(shards()) and shards())
     assert one == other
 
 

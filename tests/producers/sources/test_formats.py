@@ -59,6 +59,20 @@ def test_folder_from_save_to_disk_gives_its_train_split_and_nothing_else(tmp_pat
     wanted = text_of(write(tmp_path / "plain", {"a.jsonl": LINES}))
     assert text_of(tmp_path / "saved") == text_of(tmp_path / "saved/train") == wanted
     assert text_of(tmp_path / "saved/test") == "held out\n" * 9
+    saved["test"].save_to_disk(tmp_path / "saved/train")  # Which leaves the three shards there.
+    assert text_of(tmp_path / "saved") == "held out\n" * 9
+    datasets.DatasetDict(train_sft=saved["train"], test_sft=saved["test"]).save_to_disk(tmp_path / "sft")
+    with pytest.raises(CorpusError, match="has the splits train_sft, test_sft"):
+        text_of(tmp_path / "sft")
+
+
+def test_tsv_with_bare_quotes_is_refused_until_the_config_says_so(tmp_path):
+    for number, cells in enumerate([['"Open', "second", 'is 12"'], ['"Hello," she said']]):
+        rows = "sep=\t\nid\ttext\n  \n" + "".join(f"{n}\t{text}\n" for n, text in enumerate(cells))
+        folder = write(tmp_path / str(number), {"a.tsv": rows})
+        with pytest.raises(CorpusError, match="set csv_quotes = false"):
+            text_of(folder)
+        assert text_of(folder, csv_quotes=False) == "".join(f"{text}\n" for text in cells)
 
 
 def test_zstd_with_a_long_window_is_read(tmp_path):
@@ -97,6 +111,8 @@ CHECKOUT = {
     "src/a.py": "print(1)\n" * 900,
     "src/b.js": "alert(2)",
     "src/codes.csv": "a,b\n1,2",
+    "src/en.json": '{"text": "Text", "save": "Save"}',
+    "src/fixture.json": '[{"text": "a"}, {"id": 2}]',
     "src/list.json": "[1, 2]",
     "src/settings.json": "// A comment\n{}",
 }
@@ -110,6 +126,7 @@ BINARIES = {
 
 def test_source_checkout_is_its_text_files_whatever_binary_ones_it_has(tmp_path, cache, caplog):
     folder = write(tmp_path / "project", CHECKOUT | BINARIES | {".git/index": NOISE})
+    (folder / "build.c").symlink_to("nowhere")
     with caplog.at_level("INFO", "batchspool"):
         assert text_of(folder) == "".join(text.removesuffix("\n") + "\n" for text in CHECKOUT.values())
     assert "Skipped 4 binary files" in caplog.text
@@ -118,11 +135,16 @@ def test_source_checkout_is_its_text_files_whatever_binary_ones_it_has(tmp_path,
     assert stream_of(config("causal_lm", corpus=folder)) == before
 
 
-@pytest.mark.parametrize("scripts", [1, 8])
+@pytest.mark.parametrize("scripts", [1, 8, 30])
 def test_data_beside_scripts_is_not_taken_for_a_checkout_when_its_field_is_misnamed(tmp_path, scripts):
     files = {f"{n}.py": "print(1)" for n in range(scripts)} | {"a.jsonl": json_lines(DOCUMENTS, "body")}
     with pytest.raises(CorpusError, match="no field 'text'"):
         text_of(write(tmp_path, files))
+
+
+def test_tokens_beside_many_scripts_are_the_data(tmp_path):
+    files = {f"{n}.py": "print(1)" for n in range(30)} | {"train.bin": b"a\0" * 500, "setup.py": "setup()"}
+    assert "a" * 500 in text_of(write(tmp_path, files))
 
 
 @pytest.mark.parametrize(
@@ -199,6 +221,12 @@ def test_all_bad_files_are_named_at_once_and_none_is_blamed_on_its_encoding(
         ({"a.jsonl": LINES, "part-1": gzip.compress(LINES)}, "part-1 is compressed with gzip"),
         ({"a.jsonl": LINES, "part-1": parquet(text=["a"])}, "part-1 is a Parquet file"),
         ({"a.bin": PAIR["a.bin"], "a.idx": bytes(9) + PAIR["a.idx"][9:]}, "a.idx is binary"),
+        ({"a.jsonl": LINES, "part-2.zip": zipped(LINES)}, "part-2.zip is a zip"),
+        ({"a.jsonl": LINES, "b.jsonl.gz": b""}, "b.jsonl.gz: it has no bytes"),
+        (
+            {"a.txt": f"version https://git-lfs.github.com/spec/v1\noid sha256:{64 * 'a'}\nsize 99\n"},
+            "lfs pull",
+        ),
         ({"README.md": "# Our data", "train.h5": NOISE}, "train.h5 is binary"),
     ],
 )

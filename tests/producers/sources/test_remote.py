@@ -145,6 +145,19 @@ def test_file_with_no_version_goes_by_its_content(web, tmp_path, withheld):
         assert batches_of(f"{web.url}/a.jsonl") == batches_of(path)
 
 
+def test_signed_address_is_not_shown_and_a_page_is_not_taken_for_the_file(web, tmp_path):
+    write(tmp_path, {"a.txt": "some words " * 50})
+    provider = provider_for("causal_lm", corpus=f"{web.url}/a.txt?sig=secret")
+    assert provider.origins("train", 0)[0] == [{"file": f"{web.url}/a.txt", "record": 1}]
+    web.faults = [403] * 9
+    with pytest.raises(CorpusError, match="403") as caught:
+        provider_for("causal_lm", corpus=f"{web.url}/a.txt?sig=secret", tokenizer="bytes")
+    assert "secret" not in str(caught.value)
+    web.faults, web.RequestHandlerClass.func.extensions_map = [], {".txt": "text/html"}
+    with pytest.raises(CorpusError, match="answers with a web page"):
+        provider_for("causal_lm", corpus=f"{web.url}/a.txt")
+
+
 def test_what_cannot_be_read_is_named_with_the_cause(s3, web, tmp_path):
     write(tmp_path, FOLDER)
     web.faults += [403] + [503] * 4

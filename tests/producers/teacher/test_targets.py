@@ -48,7 +48,7 @@ def model_for(kind, stream, tmp_path, **options):
 
 
 CASES = [("llama", name) for name in ("text", "packed", "padded", "pairs", "mixture")]
-CASES += [("gemma2", "packed"), ("cohere", "text"), ("mamba", "packed")]
+CASES += [("gemma2", "packed"), ("cohere", "text"), ("mamba", "packed"), ("phi3", "packed")]
 CASES += [("bert", "masked"), ("bert", "lines"), ("mobilebert", "lines")]
 
 
@@ -122,7 +122,7 @@ def test_largest_equals_topk(size, k):
     logits = torch.randn(9, size, generator=torch.Generator().manual_seed(size))
     logits[0, -k:] += 10
     logits[1, :k] += 10
-    assert all(map(torch.equal, targets._largest(logits, k), logits.topk(k)))
+    assert torch.equal(targets._largest(logits, k), logits.topk(k).indices)
 
 
 @pytest.mark.parametrize("temperature", [1, 2])
@@ -179,6 +179,7 @@ def test_model_is_found_beside_the_config(tmp_path, chat_model):
     assert {k: (v.dtype, v.shape[1:]) for k, v in batch.items() if k.startswith("teacher")} == {
         "teacher_ids": (torch.int64, (8, 2)),
         "teacher_log_probs": (torch.float16, (8, 2)),
+        "teacher_log_rest": (torch.float16, (8,)),
     }
 
 
@@ -195,7 +196,7 @@ def test_teacher_that_would_give_wrong_targets_is_refused(streams, tmp_path, cha
         (text, bert, {}, "does not share the stream's vocabulary: id 0 is"),
         (text | {"tokenizer": "chars"}, llama, {}, "does not share"),
         (text | {"tokenizer": "bytes"}, llama, {}, "does not share"),
-        (text | {"tokenizer": "chars"}, bare, {}, "the stream has .* ids, and the teacher"),
+        (text | {"tokenizer": "chars"}, bare, {}, "the stream has .* ids, and it has"),
         (masked | {"tokenizer": chat_model}, llama, {}, "'an added token' in the stream, and unknown"),
         (text | {"tokenizer": masking_tokenizer}, bert, {}, "sees later tokens"),
         (masked, headless, {}, "it lacks cls.*which would be random"),
@@ -215,6 +216,15 @@ def test_teacher_that_would_give_wrong_targets_is_refused(streams, tmp_path, cha
     assert taught(masked, headless, keep="hidden_states").batch("train", 0)["teacher_hidden_states"].any()
     with pytest.raises(ConfigError, match="belongs at the top"):
         provider_for("mixture", sources=[{"provider": "causal_lm", "teacher": {"model": str(llama)}}])
+
+
+def test_confident_teacher_has_nothing_to_teach_itself_at_any_temperature(streams, tmp_path):
+    folder, model = model_for("llama", streams["text"], tmp_path)
+    model.lm_head.weight.data *= 12
+    model.save_pretrained(folder)
+    batch = taught(streams["text"], folder).batch("train", 0)
+    for temperature in (1, 4):
+        assert distillation_loss(called_directly(model, batch), batch, temperature=temperature) < 1e-3
 
 
 def test_overflow_is_an_error(streams, tmp_path):

@@ -1,8 +1,11 @@
 """A teacher in the producer, against the same one inside the trainer with dense KL."""
 
+import os
 import resource
+import signal
 import statistics
 import time
+from contextlib import contextmanager
 
 import torch
 from torch.nn import functional as F
@@ -14,10 +17,10 @@ from batchspool.consumer import DatasetConsumer, distillation_loss
 from batchspool.producers import load_config, load_provider
 from batchspool.producers.serving.preflight import run_preflight
 
-from .harness import Row, isolated, scratch, served, timed
+from .harness import FORK, Row, isolated, scratch, served, timed
 from .tokenizing import GPT2
 
-STEPS = 8
+STEPS = 6
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
 STUDENTS = {"16M": (4, 256), "38M": (6, 512)}
 
@@ -31,10 +34,13 @@ def stream(corpus, **teacher):
 def run(corpus):
     with served(stream(corpus)) as queue, DatasetConsumer(queue) as held:
         held.get_batch()  # It then stands still, so each student finds its files there.
-        while len(list(queue.glob("train/*.pt"))) < STEPS + 1:
+        while not any(queue.glob(f"train/{STEPS:010}-*.pt")):
             time.sleep(0.2)
+        for producer in FORK.active_children():  # So that it does not build ahead on the students' cores.
+            os.kill(producer.pid, signal.SIGSTOP)
         for size, shape in STUDENTS.items():
-            (ours_s, ours_mb), (peer_s, peer_mb) = (isolated(train, queue, shape, n) for n in (False, True))
+            ours_mb, peer_mb = (isolated(peak_mb, queue, shape, inside) for inside in (False, True))
+            ours_s, peer_s = isolated(step_s, queue, shape)
             name = f"A student of {size} parameters and GPT-2, on the {DEVICE}"
             yield Row(f"{name}: peak memory", ours_mb, peer_mb, "MB", 2, True)
             yield Row(f"{name}: step", 1e3 * ours_s, 1e3 * peer_s, "ms", 2, True)
@@ -45,8 +51,25 @@ def run(corpus):
     yield Row("Producing `chat_dpo`, against SmolLM2's bare forward pass", *rates, "tokens/s", 0.9)
 
 
-def train(queue, shape, has_teacher):
-    """Return the median step's seconds, and the process's or the GPU's peak megabytes."""
+def peak_mb(queue, shape, has_teacher):
+    """Return the process's peak megabytes over two steps, or else the GPU's."""
+    with training(queue, shape, has_teacher) as step:
+        step()
+        step()
+    own_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (own_bytes if DEVICE == "cpu" else torch.cuda.max_memory_allocated()) / 1e6
+
+
+def step_s(queue, shape):
+    """Return the median step's seconds without a teacher in the trainer and with one. They take turns."""
+    with training(queue, shape, False) as ours, training(queue, shape, True) as peer:
+        pairs = [(timed(ours), timed(peer)) for _ in range(STEPS)]
+    return list(map(statistics.median, zip(*pairs[1:], strict=True)))
+
+
+@contextmanager
+def training(queue, shape, has_teacher):
+    """Yield a function that takes one step."""
     from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
     student = GPT2LMHeadModel(GPT2Config(n_layer=shape[0], n_embd=shape[1], n_head=4)).to(DEVICE)
@@ -68,11 +91,7 @@ def train(queue, shape, has_teacher):
 
     with DatasetConsumer(queue, device=DEVICE) as data:
         data.seek("train", 1)
-        seconds = [timed(step) for _ in range(STEPS)][1:]
-    own_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return statistics.median(seconds), (
-        own_bytes if DEVICE == "cpu" else torch.cuda.max_memory_allocated()
-    ) / 1e6
+        yield step
 
 
 @torch.inference_mode()
@@ -86,7 +105,7 @@ def producing(config):
     bare = AutoModelForCausalLM.from_pretrained(config.stream["teacher"]["model"], dtype=dtype).to(DEVICE)
     inputs = next(name for name, role in meta.field_roles.items() if role == "inputs")
     with scratch() as folder:
-        for number in range(1, 8):
+        for number in range(1, 7):
             started, contents = time.perf_counter(), provider.build_file("train", number)
             with (folder / "file").open("wb") as file:
                 FileFormat.of(meta).write(file, FileId("train", number, ""), contents, {})

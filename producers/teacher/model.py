@@ -128,7 +128,14 @@ class FrozenModel:
 
     def logits(self, vectors: Tensor) -> Tensor:
         """Return float32 logits for some of those, of shape (positions, vocabulary)."""
-        if self._is_plain:
+        if (
+            self._is_plain
+            and vectors.is_cpu
+            and type(self._head) is torch.nn.Linear
+            and self._head.bias is None
+        ):
+            vectors = (self._head.weight @ vectors.T).T  # For few positions, a quarter quicker this way.
+        elif self._is_plain:
             vectors = self._head(vectors)
         elif self._head:  # The model scales or caps them, as Gemma does, so they go through its own code.
             with self._head_given(vectors):

@@ -4,13 +4,14 @@ Packed rows are taken apart, and items of about one length go through the model 
 see another, whatever the architecture, and little time goes on padding.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from ...common.errors import ProviderError
 from ..base import FileRequest
@@ -100,11 +101,10 @@ class Teacher:
         """Return each field's values. `logits` may be changed, and may be wider than the vocabulary."""
         settings, size = self._settings, self._vocab_size
         if draws is not None:
-            log_probs = logits[:, :size].div_(settings.temperature).log_softmax(1)
-            reached = log_probs.exp().cumsum_(1)
-            ids = torch.searchsorted(reached, (1 - draws.to(reached.device)) * reached[:, -1:])
-            ids.clamp_(max=size - 1)
-            return ids, log_probs.gather(1, ids)
+            logits = logits[:, :size].sub_(logits[:, :size].amax(1, keepdim=True))
+            weights = (logits if settings.temperature == 1 else logits.div_(settings.temperature)).exp_()
+            ids, total = _drawn(weights, draws.to(weights.device))
+            return ids, (weights.gather(1, ids) / total).log_().clamp_(min=LEAST_LOG_PROB)
         is_label = settings.keep == "log_probs"
         ids = labels.to(logits.device)[:, None] if is_label else _largest(logits[:, :size], settings.k)
         kept, top = logits.gather(1, ids), logits.amax(1, keepdim=True)
@@ -167,13 +167,36 @@ def _draws(request: FileRequest, length: int, k: int) -> Tensor:
     return torch.from_numpy(draws).float().clamp_(max=1 - 2**-24)
 
 
+def _by_block(values: Tensor, reduce: Callable[[Tensor, int], Tensor]) -> Tensor:
+    """Reduce each whole block of each row. That is ten times as quick in the order in which they lie."""
+    axis, blocks = int(values.stride(1) == 1), values.shape[1] // BLOCK
+    own = (values if axis else values.T).narrow(axis, 0, blocks * BLOCK)
+    found = reduce(own.unflatten(axis, (blocks, BLOCK)), axis + 1)
+    return found if axis else found.T
+
+
 def _largest(logits: Tensor, k: int) -> Tensor:
-    """Return what `topk` does, which is slow. Those lie in the `k` blocks with the highest tops."""
+    """Return the indexes that `topk` would, from the `k` blocks with the highest tops."""
     blocks = logits.shape[1] // BLOCK
     if blocks < 4 * k:
         return logits.topk(k).indices
-    chosen = logits[:, : blocks * BLOCK].unflatten(1, (blocks, BLOCK)).amax(2).topk(k).indices
+    chosen = _by_block(logits, torch.amax).topk(k).indices
     within = torch.arange(BLOCK, device=logits.device)
     rest = torch.arange(blocks * BLOCK, logits.shape[1], device=logits.device).expand(len(logits), -1)
     candidates = torch.cat([(chosen[..., None] * BLOCK + within).flatten(1), rest], 1)
     return candidates.gather(1, logits.gather(1, candidates).topk(k).indices)
+
+
+def _drawn(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Return an id for each draw, and each row's total weight. A draw finds its block, then its id."""
+    size = weights.shape[1]
+    whole = size - size % BLOCK
+    sums = [_by_block(weights, torch.sum), weights[:, whole:].sum(1, keepdim=True)]
+    reached = F.pad(torch.cat(sums, 1).double().cumsum(1), (1, 0))
+    total = reached[:, -1:]
+    blocks = (torch.searchsorted(reached, wanted := (1 - draws) * total) - 1).clamp_(0, whole // BLOCK)
+    ids = blocks[..., None] * BLOCK + torch.arange(BLOCK, device=weights.device)
+    within = weights.gather(1, ids.clamp(max=size - 1).flatten(1)).view_as(ids) * (ids < size)
+    within = within.cumsum(2)
+    left = (wanted - reached.gather(1, blocks))[..., None].minimum(within[..., -1:])
+    return (blocks * BLOCK + (within < left).sum(2)).clamp_(max=size - 1), total.float()

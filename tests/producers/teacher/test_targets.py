@@ -108,7 +108,9 @@ def test_head_runs_only_where_there_is_a_loss_and_on_a_few_positions_at_a_time(
         streams["packed"], model_for("llama", streams["packed"], tmp_path)[0], micro_batch_tokens=96
     )
     monkeypatch.setattr(targets, "CPU_LOGITS", 10 * provider.own_meta["vocab_size"])
-    model, heads, bodies = provider.teacher._model._model, [], []
+    frozen, heads, bodies = provider.teacher._model, [], []
+    model, logits = frozen._model, frozen.logits
+    frozen.logits = lambda vectors: heads.append(len(vectors)) or logits(vectors)
     model.lm_head.register_forward_hook(lambda _, given, out: heads.append(out.shape[:-1].numel()))
     model.model.embed_tokens.register_forward_hook(lambda _, given, out: bodies.append(given[0].numel()))
     labelled = int((provider.batch("train", 0)["labels"] >= 0).sum())
@@ -122,7 +124,17 @@ def test_largest_equals_topk(size, k):
     logits = torch.randn(9, size, generator=torch.Generator().manual_seed(size))
     logits[0, -k:] += 10
     logits[1, :k] += 10
-    assert torch.equal(targets._largest(logits, k), logits.topk(k).indices)
+    for own in (logits, logits.T.contiguous().T):
+        assert torch.equal(targets._largest(own, k), logits.topk(k).indices)
+
+
+@pytest.mark.parametrize("size", [5, 64, 128, 700])
+def test_draws_invert_the_cumulative_weights(size):
+    torch.manual_seed(size)
+    weights = torch.randint(4, (9, size)).float().index_fill_(1, torch.tensor([1]), 1)
+    draws = torch.cat([torch.rand(9, 500), torch.tensor([[0, 1 - 2**-24]] * 9)], 1)
+    wanted = torch.searchsorted(weights.double().cumsum(1), (1 - draws) * weights.double().sum(1, True))
+    assert torch.equal(targets._drawn(weights, draws)[0], wanted)
 
 
 @pytest.mark.parametrize("temperature", [1, 2])

@@ -6,7 +6,7 @@ import statistics
 import struct
 import threading
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import psutil
@@ -55,6 +55,8 @@ def run(corpus):
             yield Row(f"{name}: most private memory in a process", peak_mb, None, "MB", 1000, True)
             yield Row(f"{name}: warm start", isolated(start, cache, gpt2, data, 0)[0], None, "s")
             yield Row(f"{name}: cache", megabytes_in(cache), None, "MB")
+            split_s = isolated(start, cache, gpt2, data, 0, val_fraction=0.01)[0]
+            yield Row(f"{name}: start with another `val_fraction`", split_s, None, "s")
 
 
 def write_lines(folder, lines, files, each):
@@ -84,7 +86,7 @@ def write_megatron(cache, tokenizer, source, folder, total_bytes):
     time.sleep(SETTLED_S)
 
 
-def start(cache, tokenizer, corpus, workers=CORES):
+def start(cache, tokenizer, corpus, workers=CORES, **settings):
     """Return the seconds to a first batch, and the most memory that no file backs in any one process."""
     os.environ["BATCHSPOOL_CACHE"] = str(cache)
     process, peaks = psutil.Process(), [0]
@@ -97,11 +99,8 @@ def start(cache, tokenizer, corpus, workers=CORES):
 
     threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
-    if workers:
-        with sharing.working_with(sharing.Processes(workers)):
-            CausalLM(corpus=corpus, tokenizer=tokenizer).batch("train", 0)
-    else:
-        CausalLM(corpus=corpus, tokenizer=tokenizer).batch("train", 0)
+    with sharing.working_with(sharing.Processes(workers)) if workers else nullcontext():
+        CausalLM(corpus=corpus, tokenizer=tokenizer, **settings).batch("train", 0)
     return time.perf_counter() - started, max(peaks) / 1e6
 
 

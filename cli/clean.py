@@ -34,7 +34,8 @@ def clean(queue: str, cache: bool) -> None:
 
 
 _ENTRY = re.compile(
-    r"(corpus|words|chats|rows|leaks|tokens|text|tokenizer|loaded|launcher)-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8,16}\.draft)?"
+    r"(corpus|words|chats|rows|leaks|tokens|text|tokenizer|loaded|launcher|model)"
+    r"-[0-9a-f]{32}(\.lock|\.[0-9a-f]{8,16}\.draft)?"
 )
 _SHARD = re.compile(r"[0-9a-f]{32}((\.[0-9]+)?\.lock|\.[0-9a-f]{16}\.draft)?")
 _MEMO = re.compile(r"[0-9a-f]{32}\.(json|pkl|[0-9a-f]{8}\.draft)")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from batchspool.producers import NOT_CONTENT, CharDiffusion, DataProviderBase, steps
-from batchspool.producers.serving import preflight
+from batchspool.producers.serving import sizing
 
 
 class Numbered(DataProviderBase):
@@ -207,7 +207,7 @@ class Images(DataProviderBase):
 
 
 def want_quick_files():
-    preflight.FILE_S = 0.1
+    sizing.FILE_S = 0.1
 
 
 class Slow(InOrder):

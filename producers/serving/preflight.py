@@ -1,13 +1,11 @@
-"""Try a provider before it touches a queue, choose the size of its files, and describe its stream."""
+"""Try a provider before it touches a queue, and describe its stream."""
 
-import math
-import statistics
 import tempfile
 import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...common.errors import ExampleError, ProviderError
+from ...common.errors import ProviderError
 from ...common.extras import versions
 from ...common.format import records
 from ...common.format.collated import PackedBatches
@@ -16,15 +14,15 @@ from ...common.format.memory import check_file_size
 from ...common.format.meta import WITHIN_ROUNDING, Meta
 from ...common.format.stream import digest
 from ...common.protocol.directory import FileId, check_split
-from ..base import USUAL_FILE_BYTES, DataProviderBase, batches_within, size_of
+from ..base import DataProviderBase, size_of
 from ..registry import wrap_provider_errors
 from ..teacher.provider import Taught
+from . import sizing
 from .purity import check_purity, exact_hashes, first_rows
 
 OVERHEAD_BYTES = 4096
-FILE_S, DATASET_FILE_S = 1.0, 0.1
-"""How long a file may take to build, if its size is left open. A dataset gains little from long ones."""
 COSTLY_BATCHES = 2
+"""In the files on which a provider is checked, if it is exact only within rounding."""
 LIBRARIES = ("numpy", "torch", "tokenizers", "transformers", "jinja2")
 """Their versions are recorded, to name a likely cause if the batches ever change."""
 
@@ -66,12 +64,12 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
             checked.file_batches = drawn_batches
         file_bytes = max(map(size_of, firsts.values()))
         if is_open and provider.is_known_pure:
-            batches, file_bytes = _choose_by_samples(provider, file_bytes)
+            batches, file_bytes = sizing.choose_by_samples(provider, file_bytes)
         elif is_open and (checked is not provider or provider.reproducible == WITHIN_ROUNDING):
-            batches, first, build_s = _choose_by_trial(provider)
+            batches, first, build_s = sizing.choose_by_trial(provider)
             firsts, file_bytes = {"train": first}, size_of(first)
-        elif is_open and build_s > FILE_S:
-            batches = _choose_by_time(provider)
+        elif is_open and build_s > sizing.FILE_S:
+            batches = sizing.choose_by_time(provider)
         file_bytes += 8 * len(provider.fields) * provider.file_batches
         stream = provider.loaded_stream()  # Last, since a provider may read its data only when it builds.
         former = dict(provider.format_1_settings(config))
@@ -129,72 +127,12 @@ def _check_first_files(provider: DataProviderBase) -> tuple[dict[str, Contents],
     if provider.reproducible == WITHIN_ROUNDING:
         provider.file_batches = min(batches, COSTLY_BATCHES)
     started = time.monotonic()
-    firsts = {split: _first_file(provider, split) for split in provider.split_names}
+    firsts = {split: sizing.first_file(provider, split) for split in provider.split_names}
     build_s = (time.monotonic() - started) / len(firsts)
     check_purity(provider, firsts)
     is_free = provider.is_size_independent(provider.config)
     samples = {split: first_rows(provider, split, own) if is_free else own for split, own in firsts.items()}
     return firsts, build_s, {split: exact_hashes(provider, own) for split, own in samples.items()}
-
-
-def _first_file(provider: DataProviderBase, split: str) -> Contents:
-    """Return a copy, since a provider may build every file in the same buffers."""
-    contents = provider.build_file(split, 0)
-    if not isinstance(contents, PackedBatches):
-        return {name: tensor.clone() for name, tensor in contents.items()}
-    if failure := contents.failure():
-        raise ExampleError(failure)
-    return contents.detached()
-
-
-def _choose_by_time(provider: DataProviderBase) -> int:
-    """Return how many batches keep a file quick, unless most of its time goes on what any file costs."""
-    most, seconds = provider.file_batches, []
-    for count in (1, most):  # Again, since the first file may have paid for compiling.
-        provider.file_batches = count
-        seconds.append(_timed_build(provider, 2)[0])
-    batch_s = max(seconds[1] - seconds[0], 1e-9) / max(most - 1, 1)
-    return min(most, batches_within(max(FILE_S, 10 * (seconds[0] - batch_s)) / batch_s))
-
-
-def _choose_by_trial(provider: DataProviderBase) -> tuple[int, Contents, float]:
-    """Return how many batches keep a file quick and small, and the last first file tried with its seconds.
-
-    Files grow from one batch, so this takes about a second, or else as long as one batch does.
-    """
-    config, provider.file_batches = provider.config, 1
-    most_bytes = min(USUAL_FILE_BYTES, (config.max_backlog_bytes or math.inf) / config.max_backlog_files)
-    if isinstance(provider, Taught):
-        _ = provider.teacher  # Loading it is no part of a file's time.
-    while True:
-        started, first = time.perf_counter(), _first_file(provider, "train")
-        spent_s, count = time.perf_counter() - started, provider.file_batches
-        fitting = batches_within(count * min(FILE_S / spent_s, most_bytes / size_of(first)))
-        if (batches := min(fitting, config.batches_per_file)) <= 4 * count:
-            return batches, first, spent_s
-        provider.file_batches = 4 * count
-
-
-def _choose_by_samples(provider: DataProviderBase, first_bytes: int) -> tuple[int, int]:
-    """Return how many batches of a dataset keep a file small and quick, and the bytes of a large one.
-
-    They are sampled from all over the epoch, which may be sorted by length.
-    """
-    rows = provider.own_meta["rows_per_epoch"].get("train", 0)
-    last = max(rows // provider.config.batch_size - 2, 5)
-    seconds, most_bytes = list[float](), first_bytes
-    for index in (last, last // 2, 1, last // 4, 3 * last // 4):
-        if most_bytes < USUAL_FILE_BYTES / 2 and sum(seconds) < DATASET_FILE_S / 2:
-            spent_s, size = _timed_build(provider, index)
-            seconds, most_bytes = [*seconds, spent_s], max(most_bytes, size)
-    quick = DATASET_FILE_S / statistics.median_low(seconds or [DATASET_FILE_S])
-    return batches_within(min(quick, USUAL_FILE_BYTES / most_bytes)), most_bytes
-
-
-def _timed_build(provider: DataProviderBase, file_idx: int) -> tuple[float, int]:
-    started = time.perf_counter()
-    size = size_of(provider.build_file("train", file_idx))
-    return time.perf_counter() - started, size
 
 
 def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:

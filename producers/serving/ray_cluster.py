@@ -16,7 +16,7 @@ from ...common.extras import require
 from ...common.filesystem import cache_root, remove
 from ...common.signals import stop_on_signals
 from ..sources.cache import writing_cache
-from ..sources.sharing import TICK_S, Crew
+from ..sources.sharing import TICK_S, Crew, on_new_thread
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -91,7 +91,7 @@ def _call(
                 f"this node cannot see the cache {cache_root()}. Set BATCHSPOOL_CACHE to a directory "
                 "that every node mounts at the same path."
             )
-        return function(task)
+        return on_new_thread(function, task)
     except BatchspoolError as error:
         return type(error)(f"on {socket.gethostname()}: {error}")
 

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -82,7 +83,7 @@ class Processes(Crew):
             size = min(self.size, len(left))
             pool = futures.ProcessPoolExecutor(size, context, _become_worker, (os.getpid(),))
             try:
-                for ended in self._results(pool, function, list(left.values())):
+                for ended in self._results(pool, partial(on_new_thread, function), list(left.values())):
                     for task, _ in ended:
                         del left[id(task)]
                     yield ended
@@ -97,6 +98,12 @@ class Processes(Crew):
             f"a worker died {MAX_DEATHS} times. If memory ran out, use fewer --workers. What has been "
             "prepared is kept."
         )
+
+
+def on_new_thread(function: Callable[[T], R], task: T) -> R:
+    """Tokenizing is mostly malloc, which takes 40% longer on the heap that the main thread has cut up."""
+    with futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, task).result()
 
 
 def _become_worker(parent: int) -> None:

@@ -71,39 +71,19 @@ class Taught(DataProviderBase):
         untaught.contents_of("train", 0, {})  # Which finds the fields that it has not declared.
         self.file_batches = 1  # A producer chooses another number once it has timed the teacher.
         self.reproducible = untaught.reproducible and WITHIN_ROUNDING
-        meta = untaught.own_meta
-        shapes = by_role(
-            {field.name: field.shape for field in untaught.fields},
-            {} if untaught.collated else untaught.field_roles,
-        )
-        self._kind, shape = meta.get("training_type"), shapes.get("inputs", ())
-        if (
-            self._kind not in KINDS
-            or "vocab_size" not in meta
-            or len(shape) != 1
-            or shapes.get("labels") != shape
-        ):
-            raise ConfigError(
-                f"a teacher needs rows of token ids with their labels, a vocab_size, and a training_type "
-                f"of {', '.join(KINDS)}. {type(untaught).__name__} has {self._kind!r}, and the fields "
-                f"{[field.name for field in untaught.fields]}."
-            )
-        self._folder = settings.folder()
+        meta, length = untaught.own_meta, _row_length(untaught)
+        self._kind, self._folder = meta["training_type"], settings.folder()
         model = text_config(self._folder)
         check_vocabulary(f"the teacher {settings.model}", tokens_in(self._folder), model.vocab_size, meta)
-        _check_fits(settings, model, shape[0], meta["vocab_size"])
-        self._added = fields_of(settings, shape[0], _width(model, settings))
-        # The losses go by these two names. For any other arrangement they are given the labels again.
+        _check_fits(settings, model, length, meta["vocab_size"])
+        self._added = fields_of(settings, length, _width(model, settings))
+        # The losses look for `y`, and then `labels`. For any other arrangement they get the labels again.
+        names = [field.name for field in untaught.fields]
         usual = "labels" if self._kind in SHIFTED else "y"
-        names = {field.name for field in untaught.fields}
-        self._has_usual_labels = untaught.field_roles.get(usual) == "labels" and (
-            usual == "y" or "y" not in names
-        )
-        self._labels = {} if self._has_usual_labels else {"teacher_labels": ("int64", *shape)}
-        if taken := names & {*self._added, *self._labels}:
-            raise ConfigError(
-                f"a teacher adds the field {min(taken)!r}, but the stream has one. Rename that."
-            )
+        is_usual = untaught.field_roles.get(usual) == "labels" and (usual == "y" or "y" not in names)
+        self._labels = {} if is_usual else {"teacher_labels": ("int64", length)}
+        if taken := {*self._added, *self._labels}.intersection(names):
+            raise ConfigError(f"a teacher adds the field {min(taken)!r}, but the stream has one already")
 
     @cached_property
     def teacher(self) -> Teacher:
@@ -159,6 +139,20 @@ class Taught(DataProviderBase):
             within = self.untaught._request(request.split, file_idx, request.controls)
             found += self.untaught.row_origins(within, own)
         return [found[row] for row in rows]
+
+
+def _row_length(provider: DataProviderBase) -> int:
+    """Return the tokens in a row, or raise `ConfigError` if a teacher cannot read this stream."""
+    meta, roles = provider.own_meta, {} if provider.collated else provider.field_roles
+    shapes = by_role({field.name: field.shape for field in provider.fields}, roles)
+    shape, kind = shapes.get("inputs", ()), meta.get("training_type")
+    if kind not in KINDS or "vocab_size" not in meta or len(shape) != 1 or shapes.get("labels") != shape:
+        raise ConfigError(
+            "a teacher needs rows of token ids with their labels, a vocab_size, and a training_type of "
+            f"{', '.join(KINDS)}. {type(provider).__name__} has {kind!r}, and the fields "
+            f"{[field.name for field in provider.fields]}."
+        )
+    return shape[0]
 
 
 def _check_fits(settings: TeacherSettings, model: Any, length: int, vocab_size: int) -> None:

@@ -13,7 +13,6 @@ from batchspool.common.config import Config
 from batchspool.common.format.meta import read_meta
 from batchspool.common.protocol.directory import QueueDir
 from batchspool.producers import ConfigError, ProviderError, load_provider
-from batchspool.producers.serving import preflight
 from batchspool.producers.serving.preflight import run_preflight
 
 
@@ -106,7 +105,9 @@ def test_full_pass_marks_the_rows_of_a_whole_batch_that_belong_to_the_next_epoch
     ],
 )
 def test_file_size_is_chosen_where_it_was_left_open(monkeypatch, source, batches):
-    monkeypatch.setattr(preflight, "FILE_S", 0.1 if "Costly" in str(source) else 60)
+    monkeypatch.setattr(
+        "batchspool.producers.serving.sizing.FILE_S", 0.1 if "Costly" in str(source) else 60
+    )
     assert run_preflight(load_provider(source)).meta.batches_per_file == batches
 
 

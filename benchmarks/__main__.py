@@ -20,6 +20,7 @@ SUITES = [
     "tokenizing",
     "corpora",
     "packing",
+    "recipes",
     "teacher",
     "students",
     "gpu",

@@ -91,7 +91,9 @@ def _print_sample(run_dir: Path | None) -> None:
 @click.command()
 @click.argument("checkpoint", default="out")
 @click.option("--prompt", default="", help="Text to go on from, or with blanks to fill.")
-@click.option("--blank", default="_", show_default=True, help="Stands for one token in the prompt.")
+@click.option(
+    "--blank", default="_", show_default=True, help="Stands for one token in the prompt, or for a span."
+)
 @click.option(
     "--length", type=click.IntRange(1, 100_000), default=200, show_default=True, help="Tokens to add."
 )

@@ -15,11 +15,13 @@ from torch.nn import functional as F
 from ..common.errors import ConfigError
 from ..common.extras import require
 from ..common.format.meta import IGNORE_INDEX, Meta, by_role
+from .attention import diffusion_inputs
 from .dataset import DatasetConsumer
 from .device import Batch
 from .evaluation import FILLER, Loader, evaluation_rows
-from .losses import count_losses, distillation_loss, loss_divisor, preference_loss
+from .losses import count_losses, diffusion_loss, distillation_loss, loss_divisor, preference_loss
 from .packed_models import model_inputs
+from .probing import causal_labels, config_of
 from .students import prepare_student, router_loss
 
 transformers = require("transformers", "hf")
@@ -81,11 +83,12 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         self.data, self._eval_batches, self._inputs = data, eval_batches, inputs or self._usual_inputs
         self._meta = Meta.of(data.meta)
         self._takes_ids = "input_ids" in inspect.signature(self.model.forward).parameters
-        self._loss = None if inputs or self.compute_loss_func else self._teachers_loss(loss_options or {})
-        if loss_options and not self._loss:
+        self._loss = None if inputs or self.compute_loss_func else self._own_loss(loss_options or {})
+        if loss_options and self._loss in (None, diffusion_loss):
             raise ConfigError(
                 "loss_options needs a stream with a teacher, and no inputs= or loss of your own"
             )
+        self._check_embeddings()
         self._epochs = _Epochs(self)
         # Of the evaluation in progress: each batch's summed loss and weight, and the last one's real rows.
         self._losses: list[tuple[float, int]] = []
@@ -120,7 +123,17 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         finally:
             own.max_steps = given_steps  # The arguments may serve another run.
 
-    def _teachers_loss(self, options: Mapping[str, Any]) -> Callable[..., torch.Tensor] | None:
+    def _check_embeddings(self) -> None:
+        """A mask or a sentinel may be a new id. One that the model lacks gives an obscure error."""
+        own, size = self._meta.own, getattr(config_of(self.model)[0], "vocab_size", None)
+        added = [own.get("mask_token_id", 0), *own.get("fim_tokens", {}).values()]
+        if isinstance(size, int) and max(added) >= size and self._inputs == self._usual_inputs:
+            raise ConfigError(
+                f"the stream has added the id {max(added):,} to its tokenizer's, and the model has only "
+                f'{size:,}. Call model.resize_token_embeddings(data.meta["vocab_size"]) first.'
+            )
+
+    def _own_loss(self, options: Mapping[str, Any]) -> Callable[..., torch.Tensor] | None:
         keep = self._meta.own["teacher"]["keep"] if "teacher.model" in self._meta.stream else None
         if keep:
             prepare_student(self.model, self.data.meta)
@@ -131,7 +144,12 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
                 f"QueueTrainer has no loss for a teacher's {keep}. Pass `inputs=` to say what the model is "
                 "given, and compute the loss in the model or in `compute_loss`."
             )
-        return partial(distillation_loss, **options) if keep else None
+        if keep:
+            return partial(distillation_loss, **options)
+        is_masked = (
+            self._meta.own.get("training_type") == "MLM" and self._meta.field_roles.get("x") == "inputs"
+        )
+        return diffusion_loss if is_masked and self._takes_ids and "t" in self._meta.field_roles else None
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Given no count, the Trainer averages a step's losses. So each gets its share of the divisor."""
@@ -143,6 +161,13 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             sample[_TARGETS].divisor = divisor
         return samples, None
 
+    def _get_num_items_in_batch(self, samples: list[Any], *args: Any, **kwargs: Any) -> Any:
+        """Older releases count `labels` even beside `shift_labels`."""
+        samples = [
+            own | {"labels": own["shift_labels"]} if "shift_labels" in own else own for own in samples
+        ]
+        return super()._get_num_items_in_batch(samples, *args, **kwargs)
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
@@ -150,10 +175,13 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
         outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, "labels")})
         logits, batch, divisor = outputs["logits"], inputs[_TARGETS].batch, inputs[_TARGETS].divisor
+        if "block_length" in self._meta.own:
+            outputs["logits"] = logits = logits[:, : batch["x"].shape[1]]
         if divisor is not None:
             loss = self._loss(logits, batch, divisor=divisor) + router_loss(self.model, outputs)
         else:
-            loss = self._loss(logits, batch, **({} if "pairs" in batch else {"hard_weight": 1}))
+            is_taught = "teacher_ids" in batch or "teacher_samples" in batch
+            loss = self._loss(logits, batch, **({"hard_weight": 1} if is_taught else {}))
         return (loss, outputs) if return_outputs else loss
 
     def get_train_dataloader(self) -> Loader[Mapping[str, Any]]:
@@ -179,6 +207,7 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             batch = {name: rows[: self._real_rows or 1] for name, rows in batch.items()}
             inputs = self._inputs(batch)
             labels = inputs.get("labels", by_role(batch, self._meta.field_roles).get("labels"))
+            labels = inputs.get("shift_labels", labels)
             has_tokens = labels is not None and labels.ndim > 1 and not labels.is_floating_point()
             self._weight = self._real_rows and (
                 int((labels != IGNORE_INDEX).sum()) if has_tokens else self._real_rows
@@ -236,18 +265,23 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
     def _model_inputs(self, batch: Batch) -> Mapping[str, Any]:
         kind, fields = self._meta.own.get("training_type"), by_role(batch, self._meta.field_roles)
         if kind in ("SFT", "DPO"):
-            inputs = model_inputs(self.model, self._prepare_input(fields | {"input_ids": fields["inputs"]}))
-            if "cu_seq_lens_q" in inputs and self.args.n_gpu > 1:
-                raise ConfigError(
-                    "DataParallel would cut the list of item lengths that flash attention needs. Start "
-                    "one process for each GPU, with torchrun or accelerate launch."
-                )
-            return inputs
+            return self._kept_apart(fields | {"input_ids": fields["inputs"]})
         if not self._takes_ids or "inputs" not in fields or "input_ids" in batch:
             return batch  # Its fields are the model's arguments already.
         x, y = fields["inputs"], fields["labels"]
-        if kind == "CLM":  # `y` is one token ahead, and the model would shift it again.
-            return {"input_ids": x, "labels": F.pad(y[:, :-1], (1, 0), value=IGNORE_INDEX)}
+        if kind == "CLM":
+            is_packed = "position_ids" in fields
+            inputs = (
+                self._kept_apart({"x": x, "position_ids": fields["position_ids"]})
+                if is_packed
+                else {"input_ids": x}
+            )
+            if self._loss or self.compute_loss_func or self.label_smoother:  # The model computes no loss.
+                return inputs | {"labels": F.pad(y[:, :-1], (1, 0), value=IGNORE_INDEX)}
+            return inputs | causal_labels(self.model, self._prepare_input(y))
+        if kind == "MLM" and "t" in fields and self._loss:
+            rows = self._prepare_input(fields | {"x": x, "y": y})
+            return diffusion_inputs(self.model, rows, self._meta.own.get("block_length")) | {"labels": y}
         if kind == "MLM" and "t" not in fields:
             slots = torch.arange(x.shape[1], device=x.device)
             padding = (
@@ -258,6 +292,15 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             "a Hugging Face model's own loss does not fit this stream. Pass QueueTrainer `inputs=` to say "
             "what the model is given, and compute the loss in the model or in `compute_loss`."
         )
+
+    def _kept_apart(self, fields: Batch) -> dict[str, Any]:
+        inputs = model_inputs(self.model, self._prepare_input(fields))
+        if "cu_seq_lens_q" in inputs and self.args.n_gpu > 1:
+            raise ConfigError(
+                "DataParallel would cut the list of item lengths that flash attention needs. Start "
+                "one process for each GPU, with torchrun or accelerate launch."
+            )
+        return inputs
 
 
 class _Epochs(transformers.TrainerCallback):  # type: ignore[misc, name-defined]

@@ -1,4 +1,4 @@
-"""Losses for batches that have a teacher's outputs.
+"""Losses for masked diffusion, and for batches that have a teacher's outputs.
 
 They never copy the logits. One pass takes what is needed from them, a few rows at a time, and one more
 writes their gradient. All the rest is arithmetic on a few numbers a position.
@@ -39,7 +39,7 @@ def distillation_loss(
         loss = distillation_loss(model(batch["x"]).logits, batch, temperature=2, hard_weight=0.5)
 
     With `top_k`, all other tokens form one more bucket, for both models. With `samples` it is an estimate,
-    whose gradient is on average the dense one.
+    whose gradient is on average the dense one. A batch with `t` is weighted as in `diffusion_loss`.
 
     Args:
         logits: (rows, block_size, vocabulary), as the model gives them. Do not shift them.
@@ -91,8 +91,41 @@ def distillation_loss(
     if hard_weight:
         losses = losses + hard_weight * (total[:, 0] - picked[:, -1])
     if reduction == "none":
-        return losses.new_zeros(logits.shape[:-1].numel()).scatter(0, slots, losses).view(logits.shape[:-1])
-    return _mean(losses, divisor)
+        return _in_rows(losses, slots, logits)
+    return (
+        weighted_by_t(_in_rows(losses, slots, logits), batch, divisor)
+        if "t" in batch
+        else _mean(losses, divisor)
+    )
+
+
+def diffusion_loss(logits: Tensor, batch: Fields, *, divisor: Tensor | float | None = None) -> Tensor:
+    """Return masked diffusion's bound on the loss a token, for a batch that has `t`.
+
+        loss = diffusion_loss(model(batch["x"]).logits, batch)
+
+    It is the sum of cross-entropy / t over the masked positions, divided by the number that could have been
+    masked. For `chat_diffusion`, each row is divided by its own number, and the rows are averaged.
+
+    Args:
+        logits: (rows, block_size, vocabulary). Each position predicts its own token.
+        divisor: From `loss_divisor`, for gradient accumulation or several ranks.
+
+    Raises:
+        ConfigError: If the batch has no `t`, or the logits do not fit it.
+    """
+    if "t" not in batch:
+        raise ConfigError("diffusion_loss needs a batch with `t`, from a diffusion stage or chat_diffusion")
+    slots, labels = _labelled(logits, batch)
+    picked, total = _summarize(logits, slots, labels, 0, 1)
+    return weighted_by_t(_in_rows((total - picked)[:, 0], slots, logits), batch, divisor)
+
+
+def weighted_by_t(losses: Tensor, batch: Fields, divisor: Tensor | float | None = None) -> Tensor:
+    """Return the diffusion loss from (rows, block_size) losses, which are 0 where there is no label."""
+    sums = (losses / batch["t"].to(losses).view(len(losses), -1)).sum(1)
+    sums = sums / batch["reply_length"].to(sums) if "reply_length" in batch else sums
+    return _mean(sums, count_losses(batch).clamp(min=1) if divisor is None else divisor)
 
 
 def preference_loss(
@@ -141,8 +174,8 @@ def preference_loss(
 def loss_divisor(batches: Iterable[Fields], group: Any = None) -> Tensor:
     """Return the `divisor` for all the batches of one optimizer step. Every rank must call it.
 
-    It counts their labelled tokens, or their preference pairs, and averages that over the ranks. The losses
-    then add up, and DDP averages them, to the mean over the whole step.
+    It counts what their loss is the mean of, such as labelled tokens, and averages that over the ranks. The
+    losses then add up, and DDP averages them, to the mean over the whole step.
 
     Args:
         group: The data-parallel process group, if that is not the default one.
@@ -156,14 +189,21 @@ def loss_divisor(batches: Iterable[Fields], group: Any = None) -> Tensor:
 
 
 def count_losses(batch: Fields) -> Tensor:
-    """Return how many tokens, or pairs, a batch's loss is the mean of."""
+    """Return how many tokens, rows or pairs a batch's loss is the mean of."""
+    if "t" in batch:
+        rows = torch.ones(len(batch["t"]), dtype=torch.int64, device=batch["t"].device)
+        if "reply_length" not in batch:
+            rows = rows * batch.get("maskable", batch.get("length", _labels(batch).shape[1]))
+        return (rows * ~batch[FILLER] if FILLER in batch else rows).sum()
     is_scored = _labels(batch) >= 0
     return (batch["pairs"] * is_scored.any(1)).sum() if "pairs" in batch else is_scored.sum()
 
 
 def _labels(batch: Fields) -> Tensor:
     """Return the token that each position's output is scored on."""
-    if name := next((name for name in ("teacher_labels", "y") if name in batch), None):
+    if name := next(
+        (name for name in ("teacher_labels", "y", *["labels"] * ("t" in batch)) if name in batch), None
+    ):
         labels = batch[name]
     else:
         labels = F.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
@@ -186,6 +226,10 @@ def _at(field: Tensor, slots: Tensor) -> Tensor:
     return field.to(slots.device).flatten(0, 1)[slots]
 
 
+def _in_rows(losses: Tensor, slots: Tensor, logits: Tensor) -> Tensor:
+    return losses.new_zeros(logits.shape[:-1].numel()).scatter(0, slots, losses).view(logits.shape[:-1])
+
+
 def _mean(losses: Tensor, divisor: Tensor | float | None) -> Tensor:
     return losses.sum() / (max(len(losses), 1) if divisor is None else torch.as_tensor(divisor).to(losses))
 
@@ -196,8 +240,8 @@ def _summarize(
     """Return the scaled logits of `ids` at `slots`, and the logsumexp of all but the first `apart` ids."""
     if ids.numel() and (largest := int(ids.max())) >= logits.shape[-1]:
         raise ConfigError(
-            f"the batch has the id {largest:,}, and the student has only {logits.shape[-1]:,} logits. It "
-            "must share the teacher's vocabulary."
+            f"the batch has the id {largest:,}, and the model has only {logits.shape[-1]:,} logits. It "
+            "must have the stream's vocabulary."
         )
     picked, rest = _Summary.apply(logits.flatten(0, -2), slots, ids, apart, scale)  # type: ignore[no-untyped-call]
     return picked, rest

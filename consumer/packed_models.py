@@ -7,8 +7,7 @@ forward passes, once for each shape of batch.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -17,9 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from ..common.errors import ConfigError
+from .attention import as_attention_mask, within_items
+from .probing import causal_labels, config_of, probing, unwrapped
 
-Method = Callable[[Tensor], dict[str, Any]]
-"""From `position_ids` to the arguments that keep items apart."""
+Method = Callable[[Tensor, nn.Module], dict[str, Any]]
+"""From `position_ids` and the model to the arguments that keep items apart."""
 
 FIRST_ITEM = 5
 """Tokens in the first item of a probe's row: odd, so that the second lines up with no block of a model's.
@@ -29,70 +30,56 @@ _proven: WeakKeyDictionary[nn.Module, dict[object, Method]] = WeakKeyDictionary(
 
 
 def model_inputs(model: nn.Module, batch: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return the keyword arguments for `model`, from a `chat_sft` batch, packed or not.
+    """Return the keyword arguments for `model`, from a `chat_sft` batch or one of packed documents.
 
     Args:
         model: A transformers model whose output has `logits`, or a wrapper of one, such as DDP.
         batch: `input_ids` of shape (rows, T), with `position_ids` that restart at each item or else an
-            `attention_mask`, and optionally `labels`.
+            `attention_mask`, and optionally `labels`. Packed documents have `x` and `y` in their place.
 
     Raises:
         ConfigError: If the model cannot keep packed items apart, as a recurrent one cannot.
     """
     inputs: dict[str, Any] = {key: batch[key] for key in ("input_ids", "labels") if key in batch}
+    if "input_ids" not in batch and "position_ids" in batch:
+        inputs = {"input_ids": batch["x"]} | (causal_labels(model, batch["y"]) if "y" in batch else {})
     if "position_ids" not in batch:
         return inputs | {"attention_mask": batch["attention_mask"], "use_cache": False}
-    inner: Any = next((part for part in model.modules() if hasattr(part, "config")), model)
-    config: Any = getattr(inner, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
-    dtype, known = getattr(inner, "dtype", torch.float32), _proven.setdefault(model, {})
-    case = (getattr(config, "_attn_implementation", None), dtype, batch["input_ids"].shape)
+    (config, dtype), known = config_of(model), _proven.setdefault(model, {})
+    case = (getattr(config, "_attn_implementation", None), dtype, inputs["input_ids"].shape)
     if case not in known:
-        with _probing(model):
-            selects = "logits_to_keep" in inspect.signature(inner.forward).parameters
-            known[case] = _find_method(model, config, dtype, batch["input_ids"], selects)
-    return inputs | known[case](batch["position_ids"])
+        with probing(model):
+            selects = "logits_to_keep" in inspect.signature(unwrapped(model).forward).parameters
+            known[case] = _find_method(model, config, dtype, inputs["input_ids"], selects)
+    return inputs | known[case](batch["position_ids"], model)
 
 
 def call_model(model: nn.Module, batch: Mapping[str, Tensor], *, loss: bool = True) -> Any:
-    """Return `model`'s output for a batch of chats. Its `.loss` is the mean over the labelled tokens.
+    """Return `model`'s output for chats or packed documents. Its `.loss` is the mean over the labels.
 
     Without `loss` the model is not given the labels, which saves it two copies of its logits.
     """
-    return model(**model_inputs(model, {k: v for k, v in batch.items() if loss or k != "labels"}))
+    return model(
+        **model_inputs(model, {k: v for k, v in batch.items() if loss or k not in ("labels", "y")})
+    )
 
 
-def _by_positions(positions: Tensor) -> dict[str, Any]:
+def _by_positions(positions: Tensor, model: nn.Module) -> dict[str, Any]:
     return {"position_ids": positions, "use_cache": False}
 
 
-def _by_lengths(positions: Tensor) -> dict[str, Any]:
+def _by_lengths(positions: Tensor, model: nn.Module) -> dict[str, Any]:
     """Flash attention takes the batch as one run of items. A row's padding is an item too."""
     starts = (positions == 0).flatten().nonzero()[:, 0]
     bounds = nn.functional.pad(starts, (0, 1), value=positions.numel()).int()
     longest = int(bounds.diff().max())
     lengths = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
-    return _by_positions(positions) | lengths | {"max_length_q": longest, "max_length_k": longest}
+    return _by_positions(positions, model) | lengths | {"max_length_q": longest, "max_length_k": longest}
 
 
-def _by_mask(positions: Tensor, *, config: Any, dtype: torch.dtype, causal: bool) -> dict[str, Any]:
-    """A 4-D mask replaces the model's own, so it has to repeat that one's direction and window."""
-
-    def additive(visible: Tensor) -> Tensor:
-        # Floats, because eager attention adds the mask to its scores, and a bool one would hide nothing.
-        return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
-
-    items = (positions == 0).cumsum(1)
-    visible = items[:, None, :, None] == items[:, None, None, :]
-    visible = visible.tril() if causal else visible
-    window, layers = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    mask: Any
-    if not window or (layers and "sliding_attention" not in layers):
-        mask = additive(visible)
-    else:
-        mask = additive(visible.triu(1 - window) if causal else visible.triu(-window).tril(window))
-        mask = {"full_attention": additive(visible), "sliding_attention": mask} if layers else mask
-    return _by_positions(positions) | {"attention_mask": mask}
+def _by_mask(positions: Tensor, model: nn.Module, *, causal: bool) -> dict[str, Any]:
+    mask = as_attention_mask(within_items(positions, causal=causal), positions, model, causal=causal)
+    return _by_positions(positions, model) | {"attention_mask": mask}
 
 
 def _find_method(model: nn.Module, config: Any, dtype: torch.dtype, ids: Tensor, selects: bool) -> Method:
@@ -127,10 +114,10 @@ def _find_method(model: nn.Module, config: Any, dtype: torch.dtype, ids: Tensor,
     methods: list[Method] = [_by_lengths, _by_positions]
     if "flash" not in str(getattr(config, "_attn_implementation", None)):
         causal = torch.equal(plain, briefly(2))
-        methods = [_by_positions, partial(_by_mask, config=config, dtype=dtype, causal=causal)]
+        methods = [_by_positions, partial(_by_mask, causal=causal)]
     cause = "one item changes the outputs for another"
     for method in methods:
-        inputs = method(positions)
+        inputs = method(positions, model)
         try:
             packed = logits(one, places + FIRST_ITEM, **inputs)
             # Any trace at all is a leak, which training would enlarge.
@@ -149,25 +136,3 @@ def _find_method(model: nn.Module, config: Any, dtype: torch.dtype, ids: Tensor,
     raise ConfigError(
         f'{type(model).__name__} cannot keep packed items apart: {cause}. Set packing = "none".'
     )
-
-
-@contextmanager
-def _probing(model: nn.Module) -> Iterator[None]:
-    """Make the model's arithmetic repeatable while the block runs: no dropout, and silent experts.
-
-    An expert works on each token alone, so it cannot leak. But its rounding depends on how many other
-    tokens were routed to it, which would look like a leak.
-    """
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch.compiler.set_stance("force_eager"))  # Lest the hooks be compiled in.
-        for name, module in model.named_modules():
-            stack.callback(setattr, module, "training", module.training)
-            if "experts" in name.split(".")[-2:] and "attention" not in name and "attn" not in name:
-                stack.enter_context(module.register_forward_hook(_silence))
-        model.eval()
-        yield
-
-
-def _silence(module: nn.Module, arguments: Any, output: Any) -> Any:
-    return torch.zeros_like(output) if isinstance(output, Tensor) else output

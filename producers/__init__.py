@@ -7,6 +7,7 @@ from .base import DataProviderBase, FileRequest
 from .builtin.byte_words import ByteWords
 from .builtin.causal_lm import CausalLM
 from .builtin.char_diffusion import CharDiffusion
+from .builtin.chat_diffusion import ChatDiffusion
 from .builtin.chat_dpo import ChatDPO
 from .builtin.chat_sft import ChatSFT
 from .builtin.dataset import DatasetProvider
@@ -30,6 +31,7 @@ BUILT_IN.update(
         ByteWords,
         ChatSFT,
         ChatDPO,
+        ChatDiffusion,
         Mixture,
         DatasetProvider,
     )
@@ -42,6 +44,7 @@ __all__ = [
     "CausalLM",
     "CharDiffusion",
     "ChatDPO",
+    "ChatDiffusion",
     "ChatSFT",
     "ConfigError",
     "CorpusError",

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from batchspool.cli.configs import settings_of
-from batchspool.producers import ChatDPO, ChatSFT, DataProviderBase, Selector
+from batchspool.producers import ChatDiffusion, ChatDPO, ChatSFT, DataProviderBase, Selector
 from batchspool.producers.registry import BUILT_IN
 from batchspool.producers.sources.settings import CorpusSettings
 from batchspool.producers.steps import selection
@@ -38,7 +38,7 @@ def page():
         reads_text = issubclass(provider.Config, CorpusSettings)
         parent = CorpusSettings if reads_text else DataProviderBase.Config
         note = "Besides those for text:" * reads_text
-        if provider is ChatDPO:
+        if provider in (ChatDPO, ChatDiffusion):
             parent, note = ChatSFT.Config, "As for `chat_sft`, but:"
         text += section(f"`{name}`", provider.Config, parent, note)
     text += section("`[teacher]`", TeacherSettings)

@@ -68,3 +68,15 @@ def make_chat_model(tokenizer_file, folder):
     sizes = {"vocab_size": len(tokenizer), "n_embd": 16, "n_layer": 1, "n_head": 2}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
     return folder
+
+
+def changed(path, folder, *, added=(), special=(), wrapping=None):
+    """Save a tokenizer again with more tokens, or with a template such as `[CLS] $A [SEP]`."""
+    backend = load(path)
+    backend.add_tokens(list(added))
+    backend.add_special_tokens(list(special))
+    if wrapping:
+        ids = [(name, backend.token_to_id(name)) for name in wrapping.split() if name != "$A"]
+        backend.post_processor = processors.TemplateProcessing(wrapping, special_tokens=ids)
+    backend.save(str(folder / "changed.json"))
+    return folder / "changed.json"

@@ -23,7 +23,9 @@ def train(folder, out, size, accumulation, queue="queue"):
     with DatasetConsumer(queue, batch_size=int(size)) as data:
         model = AutoModelForCausalLM.from_pretrained(folder)
         options = {"beta": 0.01} if data.meta["training_type"] == "DPO" else {"hard_weight": 0.25}
-        trainer = QueueTrainer(model, arguments, data=data, loss_options=options)
+        trainer = QueueTrainer(
+            model, arguments, data=data, loss_options=options if "teacher" in data.meta else None
+        )
         trainer.train()
         result = model.state_dict(), trainer.evaluate()["eval_loss"]
         if data.rank == 0:
@@ -33,3 +35,4 @@ def train(folder, out, size, accumulation, queue="queue"):
 
 if __name__ == "__main__":
     train(*sys.argv[1:])
+    torch.distributed.destroy_process_group()  # Or gloo's threads may abort the exit.

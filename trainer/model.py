@@ -1,5 +1,7 @@
 """A small transformer: pre-norm blocks, rotary positions and `scaled_dot_product_attention`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -73,9 +75,9 @@ class LanguageModel(nn.Module):
         self.head = nn.Linear(width, vocab_size)
         nn.init.normal_(self.embed.weight, std=0.3)
 
-    def forward(self, ids: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    def forward(self, ids: Tensor, **attention: Any) -> Tensor:
         """Return a vector for each position. `head` turns those that are needed into logits."""
-        out: Tensor = self.body(self.embed(ids), mask=mask, causal=causal)
+        out: Tensor = self.body(self.embed(ids), **attention)
         return out
 
     def losses(

@@ -183,9 +183,7 @@ def _inspect(
     marks, rows = mark(by_role(batch, meta["field_roles"]), meta), {}
     for row in range(min(size, shown_rows)):
         scalars = [f"{key} {_label(key, a[row], meta)}" for key, a in batch.items() if a.ndim == 1]
-        values = (
-            f"{key} = {np.array2string(a[row], threshold=64)}" for key, a in batch.items() if a.ndim > 1
-        )
+        values = (f"{key} = {_shown(key, a[row], meta, codec)}" for key, a in batch.items() if a.ndim > 1)
         pieces = marks.pieces(row, codec) if marks else [(Kind.CONTEXT, "\n".join(values))]
         scalars += [_describe(origins[row])] if origins else []
         rows[", ".join([f"row {row}", *scalars])] = list(pieces)
@@ -193,6 +191,14 @@ def _inspect(
     arrays = {role: array[:limit] for role, array in by_role(arrays, meta["field_roles"]).items()}
     groups = _groups(arrays, metadata["split"], meta)
     return Inspection(f"{name}: {metadata['split']} batch {index:,}", facts, rows, groups)
+
+
+def _shown(field: str, row: NDArray[Any], meta: Mapping[str, Any], codec: TextCodec) -> str:
+    """Inputs and labels of different lengths, as an encoder-decoder's, are shown as text."""
+    is_text = "tokenizer" in meta and meta["field_roles"].get(field) in ("inputs", "labels")
+    if is_text and row.ndim == 1 and row.dtype.kind in "iu":
+        return codec.decode(row[row >= 0].tolist())
+    return np.array2string(row, threshold=64)
 
 
 def _describe(origins: Origins) -> str:

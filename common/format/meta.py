@@ -24,6 +24,7 @@ ROLES = {
         role: (role,)
         for role in ("length", "attention_mask", "position_ids", "t", "causal", "stage", "source")
     },
+    **{role: (role,) for role in ("maskable", "reply_length")},
     **{role: (role,) for role in ("words", "lengths", "word_slots", "packed_rows")},
 }
 """What a field can be for, and the names that have each role unless `build_meta` gives `field_roles`."""

@@ -72,6 +72,23 @@ def tokens_of(meta: Mapping[str, Any]) -> dict[int, str]:
     return TextCodec(meta)._itos
 
 
+def without_prefix_space(tokenizer_json: str) -> str:
+    """Return a tokenizer that puts no space before a text, and so can encode a part of one."""
+
+    def changed(step: Any) -> Any:
+        if isinstance(step, list):
+            return list(map(changed, step))
+        if not isinstance(step, dict):
+            return step
+        if step.get("type") == "Prepend":
+            return {"type": "Sequence", "normalizers": []}
+        off = {"add_prefix_space": False, "prepend_scheme": "never"}
+        return {key: off.get(key, changed(value)) for key, value in step.items()}
+
+    described = json.loads(tokenizer_json)
+    return json.dumps(described | {key: changed(described[key]) for key in ("normalizer", "pre_tokenizer")})
+
+
 def check_vocabulary(
     model: str, theirs: Mapping[int, str], head_size: int, meta: Mapping[str, Any]
 ) -> None:

@@ -1,14 +1,16 @@
 """Masked-token rows for BERT-style and masked diffusion models: window, select, corrupt, label."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ...common.config import folder_of
+from ...common.errors import ConfigError
 from ...common.format.schema import narrowest
 from ...common.kernels import Ints
 from .. import steps
@@ -17,15 +19,26 @@ from ..randomness import shuffled
 from ..sources.corpus import Corpus, CorpusProvider, open_corpus
 from ..sources.documents import Shape
 from ..steps import Fixed, Rows
-from ..steps.selection import Selector, parse_stage
+from ..steps.selection import BUILT_IN, Selector, parse_stage
 
 FEW_ROWS_A_STAGE = 10
+MASK_TOKEN = "A token to use as the mask, as text or an id. By default the tokenizer's, or else a new id."
+
+
+def check_mask(vocabulary: steps.Vocabulary) -> None:
+    """Refuse a mask that a model could not tell from the end of a text, which it has to learn to write."""
+    if vocabulary.ids["mask"] == vocabulary.ids.get("eos"):
+        raise ConfigError(
+            "mask_token is the token that ends a text, so the model could never learn to end one. Name "
+            "another, or leave mask_token out to get a new id."
+        )
 
 
 class CharDiffusion(CorpusProvider):
     """`x` is a window corrupted at the picked positions; `y` holds the original tokens there."""
 
     type_name = "char_diffusion"
+    size_independent = True
 
     class Config(CorpusProvider.Config):
         mask_probability: float = Field(
@@ -41,6 +54,13 @@ class CharDiffusion(CorpusProvider):
         align_to_lines: bool = Field(
             False, description="Start each row at a line, keep whole lines, and pad the rest."
         )
+        order: Literal["random", "epochs"] = Field(
+            "random", description="Rows start anywhere, or else each token is in one row an epoch."
+        )
+        add_special_tokens: bool = Field(
+            False, description="Wrap each row as the tokenizer would, as in `[CLS]` and `[SEP]`."
+        )
+        mask_token: str | int | None = Field(None, description=MASK_TOKEN)
 
         @field_validator("unmasking_stages", "validation_stages", mode="before")
         @classmethod
@@ -57,7 +77,7 @@ class CharDiffusion(CorpusProvider):
                 raise ValueError("use_all_stages_for_training = false needs unmasking_stages")
             mixed = self.unmasking_stages if self.use_all_stages_for_training else ()
             stages = max(len(mixed), len(self.validation_stages or self.unmasking_stages))
-            if stages > self.rows_per_file:
+            if stages > self.rows_per_file and self.order == "random":
                 raise ValueError(
                     f"a file of {self.rows_per_file} rows cannot hold all {stages} stages; "
                     "raise batches_per_file or batch_size"
@@ -66,11 +86,21 @@ class CharDiffusion(CorpusProvider):
 
     config: Config
 
+    @classmethod
+    def is_size_independent(cls, config: Any) -> bool:
+        """Random windows, and selectors of users' own, draw from the file's generator."""
+        stages = {type(stage) for stage in (*config.unmasking_stages, *config.validation_stages)}
+        return (
+            super().is_size_independent(config)
+            and config.order == "epochs"
+            and stages <= {*BUILT_IN.values()}
+        )
+
     @cached_property
     def corpus(self) -> Corpus:
-        padded = self.config.align_to_lines
-        roles = ("mask", "pad") if padded else ("mask",)
-        return open_corpus(self.config, Shape(joined=True, by_line=padded), roles + self.needs_tokens)
+        by_line = self.config.align_to_lines
+        roles = ("mask", "pad") if by_line and self.config.mask_token is None else ("mask",)
+        return open_corpus(self.config, Shape(joined=True, by_line=by_line), roles + self.needs_tokens)
 
     def setup(self) -> None:
         config = self.config
@@ -79,20 +109,48 @@ class CharDiffusion(CorpusProvider):
             "train": train
         }
         self._has_stage = bool(config.unmasking_stages or config.validation_stages)
-        self._has_t = any(stage.gives_t for stages in self.stages.values() for stage in stages)
-        self._lines = {}
+        selectors = [stage for stages in self.stages.values() for stage in stages]
+        vocabulary, row = self.corpus.vocabulary, ("int64", config.block_size)
+        if config.mask_token is not None and not all(stage.spares_special_tokens for stage in selectors):
+            check_mask(vocabulary)
+        self._pad_id = vocabulary.ids.get("pad", 0)
+        self._wrappers = sum(map(len, vocabulary.wrapping)) if config.add_special_tokens else 0
+        if (width := config.block_size - self._wrappers) < 1:
+            raise ConfigError(
+                f"block_size leaves no room beside the {self._wrappers} special tokens of a row"
+            )
+        is_padded = config.align_to_lines or config.order == "epochs"
+        self._lines, self._rows = {}, {}
         for split in self.corpus.splits:
-            text = self.text_of(split, 1 if config.align_to_lines else config.block_size)
-            if config.align_to_lines and text.lines is not None:
-                self._lines[split] = steps.short_lines(text.lines, config.block_size)
+            text = self.text_of(split, 1 if is_padded else width)
+            if config.align_to_lines and config.order == "epochs":
+                self._lines[split] = steps.epoch_windows(text, width)
+                self._rows[split] = len(self._lines[split]) - 1
+            elif config.order == "epochs":
+                self._rows[split] = -(-len(text) // width)
+            elif config.align_to_lines and text.lines is not None:
+                self._lines[split] = steps.short_lines(text.lines, width)
+        has_t = any(stage.gives_t for stage in selectors)
+        t = ("float32", *row[1:] * any(stage.t_per_token for stage in selectors))
+        optional = [
+            ("stage", ("int64",), self._has_stage),
+            ("t", t, has_t),
+            ("length", ("int64",), is_padded),
+            ("maskable", ("int64",), has_t and self._wrappers),
+        ]
+        self._schema: dict[str, Any] = {"x": row, "y": row} | {
+            name: spec for name, spec, is_wanted in optional if is_wanted
+        }
+        blocks = {
+            stage.block_length if isinstance(stage, steps.BlockDiffusion) else 0 for stage in selectors
+        }
+        self._block_length = blocks.pop() if len(blocks) == 1 else 0
 
     def build_meta(self) -> dict[str, Any]:
-        row = ("int64", self.config.block_size)
-        fields: dict[str, Any] = {"x": row, "y": row}
-        fields |= {"stage": ("int64",)} if self._has_stage else {}
-        fields |= {"t": ("float32",)} if self._has_t else {}
-        fields |= {"length": ("int64",)} if self.config.align_to_lines else {}
-        meta = super().build_meta() | {"training_type": "MLM", "batch_schema": schema(**fields)}
+        meta = super().build_meta() | {"training_type": "MLM", "batch_schema": schema(**self._schema)}
+        wrapping = self._wrappers and list(self.corpus.vocabulary.wrapping)
+        own = {"rows_per_epoch": self._rows, "block_length": self._block_length, "wrapping": wrapping}
+        meta |= {key: value for key, value in own.items() if value}
         if not self.config.unmasking_stages:
             meta["mask_probability"] = self.config.mask_probability
         if self._has_stage:
@@ -102,31 +160,41 @@ class CharDiffusion(CorpusProvider):
         return meta
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
-        stages, rng = self.stages[request.split], request.rng
-        stage = self.choose_stages(request)
+        if self.is_size_independent(self.config):
+            request = replace(request, rng=steps.row_rng(request))
+        stages, stage = self.stages[request.split], self.choose_stages(request)
         windows = self.choose_windows(request)
-        picked, t = self.select(windows, stages, stage, rng)
+        numbers = request.first_row + np.arange(request.rows)
+        if self.config.order == "epochs" and self._mixes_stages(request):
+            numbers //= len(stages)  # Each stage counts its own rows, or it would miss some strata.
+        picked, t = self.select(windows._replace(numbers=numbers), stages, stage, request.rng)
         bert = np.array([not selector.always_mask for selector in stages])[stage]
+        if len(self._schema.get("t", ())) > t.ndim:  # Only another split has a rate for each token.
+            t = t[:, None].repeat(self.config.block_size, 1)
         fields: dict[str, Any] = {
             "x": self.corrupt(windows, picked, bert, request),
             "y": self.label(windows, picked),
         }
-        fields |= {"stage": stage} if self._has_stage else {}
-        fields |= {"t": t} if self._has_t else {}
-        fields |= {"length": windows.lengths} if self.config.align_to_lines else {}
-        return fields
+        fields |= {"stage": stage, "t": t, "length": windows.lengths}
+        fields["maskable"] = windows.lengths - self._wrappers
+        return {name: fields[name] for name in self._schema}
+
+    def _mixes_stages(self, request: FileRequest) -> bool:
+        return request.split != "train" or self.config.use_all_stages_for_training
 
     def choose_stages(self, request: FileRequest) -> Ints:
         """Return each row's stage: an even, shuffled mix, or the curriculum's one stage."""
         count = len(self.stages[request.split])
         dtype = narrowest(0, count)
-        curriculum = request.split == "train" and not self.config.use_all_stages_for_training
+        curriculum = not self._mixes_stages(request)
         request.accept_controls(*["stage"] * curriculum)
         stage = request.controls.get("stage", 0)
         if type(stage) is not int or not 0 <= stage < count:
             raise ValueError(f"stage must be a whole number from 0 to {count - 1}, not {stage!r}")
         if curriculum or count == 1:
             return np.full(request.rows, stage, dtype)
+        if self.config.order == "epochs":  # The windows are shuffled already.
+            return ((request.first_row + np.arange(request.rows)) % count).astype(dtype)
         # A source with few rows in a mixture's file goes on through the stages where it left off. To start
         # afresh in each file would slight the later ones, or never reach them.
         few = request.rows < min(self.config.rows_per_file, FEW_ROWS_A_STAGE * count)
@@ -135,12 +203,18 @@ class CharDiffusion(CorpusProvider):
 
     def choose_windows(self, request: FileRequest) -> Rows:
         """Return the uncorrupted rows. A subclass may override this, or any of the next three."""
-        text, width = self.text_of(request.split), self.config.block_size
-        if not self.config.align_to_lines:
-            return steps.random_windows(text, request, width)
-        return steps.line_windows(
-            text, request, width, self._lines[request.split], text.vocabulary.ids["pad"]
-        )
+        text, width = self.text_of(request.split), self.config.block_size - self._wrappers
+        lines = self._lines.get(request.split)
+        if self.config.order == "epochs":
+            numbers = steps.epoch_order(request, self._rows[request.split])
+            starts = width * numbers if lines is None else lines[numbers]
+            lengths = None if lines is None else lines[numbers + 1] - starts
+            rows = steps.cut_windows(text, starts, width, lengths, self._pad_id)
+        elif lines is None:
+            rows = steps.random_windows(text, request, width)
+        else:
+            rows = steps.line_windows(text, request, width, lines, self._pad_id)
+        return steps.wrap(rows, text.vocabulary, self._pad_id) if self._wrappers else rows
 
     def select(
         self, windows: Rows, stages: Sequence[Selector], stage: Ints, rng: np.random.Generator

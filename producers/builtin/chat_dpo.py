@@ -40,8 +40,7 @@ class ChatDPO(ChatSFT):
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
-        text, plan = self.text_of(request.split), self._plans[request.split]
-        numbers = steps.epoch_order(request, plan.rows)
+        text, (plan, numbers) = self.text_of(request.split), self.choose_rows(request)
         rows = steps.pack(text, plan, numbers, self._pad_id, by_line=True)
         pairs = np.asarray(plan.firsts[numbers + 1] - plan.firsts[numbers])
         return {

@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...common.format.stream import digest
 from .. import steps
 from ..base import FileRequest, schema
 from ..fingerprint import content_of
-from ..sources.cache import StoreWriter, open_store
 from ..sources.chat.prepare import ChatRecipe
 from ..sources.chat.settings import ChatSettings
 from ..sources.corpus import Corpus, FileProvider
@@ -42,6 +42,7 @@ class ChatSFT(FileProvider):
     type_name = "chat_sft"
     size_independent = True
     recipe: ClassVar[type[ChatRecipe]] = ChatRecipe
+    needs_tokens: ClassVar[tuple[str, ...]] = ()
 
     class Config(ChatSettings):
         pass
@@ -63,24 +64,18 @@ class ChatSFT(FileProvider):
         template = content_of(self.config.chat_template)
         key = digest([PREPARATION_VERSION, self.recipe.__name__, tokenizer, template, settings])
         recipe = self.recipe(self.config, key)
-        return Corpus(self.config, key, lambda files, facts: recipe, Shape(False, recipe.has_sides))
+        shape = Shape(False, recipe.has_sides or self.config.train_on == "each")
+        return Corpus(self.config, key, lambda files, facts: recipe, shape, self.needs_tokens)
 
     def setup(self) -> None:
-        config, corpus = self.config, self.corpus
-
-        def plan(out: StoreWriter) -> dict[str, Any]:
-            for split, text in corpus.splits.items():
-                firsts, chats, _ = steps.plan_rows(text, config.block_size, config.packing)
-                out.append(f"{split}.firsts", firsts, np.int64)
-                out.append(f"{split}.chats", chats, np.int64)
-            return {}
-
-        self._store = open_store("rows", [corpus.view.name, config.packing], plan)
-        arrays, ids = self._store, corpus.vocabulary.ids
+        config, corpus, ids = self.config, self.corpus, self.corpus.vocabulary.ids
         self._plans = {
-            split: steps.RowPlan(arrays[f"{split}.firsts"], arrays[f"{split}.chats"], config.block_size)
-            for split in corpus.splits
+            split: steps.plan_rows(
+                text, config.block_size, config.packing, by_line=config.train_on == "each"
+            )
+            for split, text in corpus.splits.items()
         }
+        self._repacking = steps.Repacking(corpus.splits["train"], self._plans["train"])
         self._rows = {split: plan.rows for split, plan in self._plans.items()}
         self._pad_id = ids.get("pad", ids.get("eos", 0))
         self._report = report_of(corpus.facts, corpus.leak, self._rows, config)
@@ -99,14 +94,19 @@ class ChatSFT(FileProvider):
             "batch_schema": schema(input_ids=row, labels=row, **{third: row}),
         }
 
+    def choose_rows(self, request: FileRequest) -> tuple[steps.RowPlan, NDArray[np.int64]]:
+        """Return a plan, and the numbers that the request's rows have in it."""
+        if self.config.repack and request.split == "train":
+            return self._repacking.plan_for(request), np.arange(request.rows)
+        return self._plans[request.split], steps.epoch_order(request, self._rows[request.split])
+
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
-        text, plan = self.text_of(request.split), self._plans[request.split]
-        rows = steps.pack(text, plan, steps.epoch_order(request, plan.rows), self._pad_id)
+        rows = steps.pack(self.text_of(request.split), *self.choose_rows(request), self._pad_id)
         fields = {"input_ids": rows.tokens, "labels": steps.label(rows)}
         if self.config.packing != "none":
             return fields | {"position_ids": rows.positions}
-        seen = np.arange(plan.width, dtype=np.int32) < rows.lengths[:, None].astype(np.int32)
+        seen = np.arange(self.config.block_size, dtype=np.int32) < rows.lengths[:, None].astype(np.int32)
         return fields | {"attention_mask": seen.view(np.int8)}
 
 

@@ -1,4 +1,4 @@
-"""Fill in the middle: predict a gap from both sides, or a whole window from left to right."""
+"""Fill in the middle: predict a span of text after its two sides, or a gap of one token from both."""
 
 import math
 from collections.abc import Mapping
@@ -10,12 +10,14 @@ from pydantic import Field, model_validator
 
 from ...common.errors import ConfigError
 from ...common.format.schema import narrowest
+from .. import steps
 from ..base import FileRequest, schema
 from ..randomness import keys
 from ..sources.corpus import Corpus, CorpusProvider, open_corpus
 from ..sources.documents import Shape
 from ..steps import infilling
 from ..steps.order import order_key
+from ..steps.spans import SENTINELS
 
 VARIANTS = {
     "single_gap": infilling.SINGLE_GAP,
@@ -23,6 +25,11 @@ VARIANTS = {
     "variable": infilling.VARIABLE,
 }
 WINDOW_TOKEN_STEP = 32
+_USED_WITH = {
+    **dict.fromkeys(("fim_rate", "spm_rate"), ("span",)),
+    **dict.fromkeys(("offset_stride", "max_window_token"), tuple(VARIANTS)),
+    "geometric_p": ("multi_gap",),
+}
 
 
 class _Epochs:
@@ -44,7 +51,9 @@ class _Epochs:
 
 
 class FillInTheMiddle(CorpusProvider):
-    """Query `q` may see key `k` when `k < length and (not causal or k <= q)`."""
+    """`span` gives ordinary causal rows. In the other variants, query `q` may see key `k` when
+    `k < length and (not causal or k <= q)`.
+    """
 
     type_name = "fim"
     size_independent = True
@@ -52,8 +61,14 @@ class FillInTheMiddle(CorpusProvider):
     class Config(CorpusProvider.Config):
         block_size: int = Field(1024, ge=2, le=32_768, description="Tokens in a window.")
         tokenizer: str = Field("bytes", description="As for any corpus.")
-        variant: Literal["single_gap", "multi_gap", "variable"] = Field(
-            "single_gap", description="Which rows a window gives."
+        variant: Literal["single_gap", "multi_gap", "variable", "span"] = Field(
+            "single_gap", description="`span` is what code models use. The others hide single tokens."
+        )
+        fim_rate: float = Field(
+            0.5, ge=0, le=1, description="`span`: the chance that a piece is rearranged."
+        )
+        spm_rate: float = Field(
+            0.5, ge=0, le=1, description="`span`: the share of those with the suffix first."
         )
         offset_stride: int = Field(97, ge=0, description="How far the windows move with each epoch.")
         geometric_p: float = Field(0.5, ge=0.001, le=1, description="`multi_gap`: the chance of no gap.")
@@ -61,8 +76,10 @@ class FillInTheMiddle(CorpusProvider):
 
         @model_validator(mode="after")
         def _check_variant(self) -> Self:
-            if self.variant != "multi_gap" and "geometric_p" in self.model_fields_set:
-                raise ValueError('geometric_p has an effect only with variant = "multi_gap"')
+            for key, variants in _USED_WITH.items():
+                if self.variant not in variants and key in self.model_fields_set:
+                    names = " or ".join(f'"{name}"' for name in variants)
+                    raise ValueError(f"{key} has an effect only with variant = {names}")
             return self
 
     config: Config
@@ -74,10 +91,18 @@ class FillInTheMiddle(CorpusProvider):
 
     @cached_property
     def corpus(self) -> Corpus:
+        if self.config.variant == "span":
+            shape = Shape(joined=True, control_tokens=sum(SENTINELS, tuple[str, ...]()))
+            return open_corpus(self.config, shape, self.needs_tokens)
         return open_corpus(self.config, Shape(joined=False), ("mask", "pad", *self.needs_tokens))
 
     def setup(self) -> None:
-        config = self.config
+        config, self._spans = self.config, None
+        if config.variant == "span":
+            rates = (config.fim_rate, config.spm_rate)
+            self._spans = steps.SpanInfilling(self.corpus.vocabulary, config.block_size, *rates)
+            self._spans.check(self.text_of("train"))
+            return
         self._variant = VARIANTS[config.variant]
         self._header = 1 if config.variant == "multi_gap" else 2
         self._width = config.block_size + self._header - 1
@@ -92,26 +117,38 @@ class FillInTheMiddle(CorpusProvider):
             )
 
     def rows_in_epoch(self, split: str, epoch: int) -> int:
+        if self._spans:
+            return self._spans.count_rows(self.text_of(split))
         sizes = self._epochs[split].sizes
         return int(sizes[epoch % len(sizes)])
 
     def build_meta(self) -> dict[str, Any]:
-        row, config = ("int64", self._width), self.config
-        return super().build_meta() | {
+        config, sizes = self.config, {split: self.rows_in_epoch(split, 0) for split in self.corpus.splits}
+        meta = super().build_meta() | {"variant": config.variant, "rows_per_epoch": sizes}
+        if self._spans:
+            row = ("int64", config.block_size)
+            own = {
+                "training_type": "CLM",
+                "fim_tokens": self._spans.sentinels,
+                "batch_schema": schema(x=row, y=row),
+            }
+            return meta | self._spans.vocabulary.meta() | own
+        row = ("int64", self._width)
+        return meta | {
             "training_type": "FIM",
-            "variant": config.variant,
             "vocab_size": self._vocab_size,
             "header_tokens": {
                 "W": [self._first_w, config.max_window_token + 1],
                 "G": [self._first_g, config.block_size + 1],
             },
-            "rows_per_epoch": {split: self.rows_in_epoch(split, 0) for split in self._epochs},
             "epoch_cycle": {split: epochs.sizes.tolist() for split, epochs in self._epochs.items()},
             "batch_schema": schema(x=row, y=row, causal=("bool",), length=("int64",)),
         }
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
         request.accept_controls()
+        if self._spans:
+            return dict(zip("xy", self._spans.build(self.text_of(request.split), request), strict=True))
         config, ids, header = self.config, self.corpus.vocabulary.ids, self._header
         found = self._epochs[request.split].locate(request)
         starts, starts_in_document, lengths, gaps = found

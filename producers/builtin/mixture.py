@@ -206,6 +206,7 @@ class Mixture(DataProviderBase):
                 "itos",
                 "tokenizer_json",
                 "header_tokens",
+                "block_length",
                 "mask_token_id",
             )
             differing = [key for key in keys if part.own_meta.get(key) != first.own_meta.get(key)]

@@ -27,6 +27,9 @@ from .view import StoredText, View
 
 log = logging.getLogger("batchspool")
 
+_ENDS_OF_TURNS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
+_ENDS_OF_TEXTS = ("<|endoftext|>", "<|end_of_text|>", "<eos>")
+
 RecipeFor = Callable[[list[File], Mapping[str, Any] | None], Recipe]
 """Returns the recipe, from all the files and, once the corpus has been prepared, its facts."""
 
@@ -36,7 +39,8 @@ class Corpus:
 
     Args:
         key: All that the recipe depends on, besides the files.
-        roles: Special tokens, such as "mask", to add to the vocabulary if it lacks them.
+        roles: Special tokens, such as "mask", to add to the vocabulary if it lacks them. A `mask_token`
+            among the settings takes that role.
     """
 
     def __init__(
@@ -82,13 +86,16 @@ class Corpus:
                 "corpus", [store.name, self.leak.key], lambda out: write_without(out, whole, spans)
             )
         self.view = View(store, table, flat) if len(spans) else whole
-        self.vocabulary = Vocabulary(**self.facts["vocabulary"]).with_roles(roles)
+        vocabulary = Vocabulary(**self.facts["vocabulary"])
+        if (mask := getattr(settings, "mask_token", None)) is not None and "mask" in roles:
+            vocabulary = vocabulary.with_role("mask", vocabulary.id_of(mask, "mask_token"))
+        self.vocabulary = vocabulary.with_roles(roles)
         self.splits = {split: StoredText(self.view, split, self.vocabulary) for split in self.view.parts}
 
 
 def open_corpus(settings: CorpusSettings, shape: Shape, roles: tuple[str, ...] = ()) -> Corpus:
     """Open a corpus of text or of token ids."""
-    base = key_of(settings)
+    base = key_of(settings, shape)
 
     def recipe_for(files: list[File], facts: Mapping[str, Any] | None) -> Recipe:
         characters = (
@@ -96,9 +103,28 @@ def open_corpus(settings: CorpusSettings, shape: Shape, roles: tuple[str, ...] =
             if facts
             else characters_of(files, settings, shape)
         )
-        return TextRecipe(settings, shape.by_line, characters, base)
+        return TextRecipe(settings, shape, characters, base)
 
-    return Corpus(settings, [base, settings.alphabet], recipe_for, shape, roles)
+    corpus = Corpus(settings, [base, settings.alphabet], recipe_for, shape, roles)
+    if shape.joined and settings.separator is None and len(corpus.view.documents) > 3:
+        _remark_on_end_of_turn(corpus.vocabulary)
+    return corpus
+
+
+def _remark_on_end_of_turn(vocabulary: Vocabulary) -> None:
+    """An instruct model's tokenizer calls the end of a turn its end token."""
+    source = vocabulary.codec.get("tokenizer_json", "")
+    if any(f'"{name}"' in source for name in _ENDS_OF_TURNS):
+        known = vocabulary.ids_by_text
+        turn = next(
+            (name for name in _ENDS_OF_TURNS if known.get(name, -1) == vocabulary.ids.get("eos")), None
+        )
+        if turn and (text := next((name for name in _ENDS_OF_TEXTS if name in known), None)):
+            log.info(
+                'Documents end in %s, which ends a chat\'s turn. For pretraining, set separator = "%s".',
+                turn,
+                text,
+            )
 
 
 class FileProvider(DataProviderBase):

@@ -20,17 +20,17 @@ from .contents import File, recalled
 from .hub import as_loaded
 from .opening import KINDS, chunks_of, extension_of, opened_as_text
 from .readers import IDS, MASK, Part, Reading, Records, grouped, ready, record_parts
-from .settings import CorpusSettings
+from .settings import OWN_TOKENIZERS, CorpusSettings
 from .shards import Recipe, Tokenized
 from .sharing import raise_for
 from .token_files import TOKEN_KINDS, first_outside, outside, token_parts
-from .tokenizers import PIECE_CHARS, Bytes, Chars, Ids, Subwords, Tokenizer, code_points
+from .tokenizers import PIECE_CHARS, Bytes, Chars, Ids, Subwords, Tokenizer, code_points, with_special
 
 GOES_ON, ENDS_LINE, ENDS_DOCUMENT = 0, 1, 2
 BATCH_CHARS = 1 << 20
 LONG_LINE_CHARS = 1 << 22
 _LINE = re.compile(r"[^\n]*\n+|[^\n]+")
-_READING = {"encoding", "csv_quotes", "text_field", "token_dtype", "vocab_size"}
+_READING = {"encoding", "csv_quotes", "text_field", "token_dtype", "vocab_size", "separator"}
 _NAME_THE_TOKENIZER = "holds token ids. Set `tokenizer` to the one that made them, or set `vocab_size`."
 
 Piece = tuple[str, int, int]
@@ -44,6 +44,8 @@ class Shape:
     joined: bool
     """Rows may run across documents, so each must end in a separator."""
     by_line: bool = False
+    control_tokens: tuple[str, ...] = ()
+    """Added tokens that no text may turn into, even if the tokenizer does not call them special."""
 
 
 def is_one_text(files: list[File]) -> bool:
@@ -56,7 +58,8 @@ def characters_of(files: list[File], settings: CorpusSettings, shape: Shape) -> 
     if settings.tokenizer != "chars" or settings.vocab_size:
         return ""
     reading, errors = settings.reading, []
-    found = [settings.alphabet, "\n" * (shape.joined and not is_one_text(files))]
+    separator = settings.separator if isinstance(settings.separator, str) else "\n"
+    found = [settings.alphabet, separator * (shape.joined and not is_one_text(files))]
     for kind in dict.fromkeys(file.kind for file in files):
         own, read = [file for file in files if file.kind == kind], partial(_characters_in, reading)
         try:
@@ -90,14 +93,18 @@ class TextRecipe(Recipe):
     base: What `key_of` gives for the settings.
     """
 
-    def __init__(self, settings: CorpusSettings, by_line: bool, characters: str, base: str) -> None:
-        self._settings, self._by_line = CorpusSettings.plain_copy(settings), by_line
+    def __init__(self, settings: CorpusSettings, shape: Shape, characters: str, base: str) -> None:
+        self._settings, self._shape, self._by_line = (
+            CorpusSettings.plain_copy(settings),
+            shape,
+            shape.by_line,
+        )
         self._characters, self._reading = characters, settings.reading
         self._tokenizer: Tokenizer = Tokenizer()
-        self._base, self.key = base, digest([base, by_line, characters])
+        self._base, self.key = base, digest([base, shape.by_line, characters])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TextRecipe, (self._settings, self._by_line, self._characters, self._base)
+        return TextRecipe, (self._settings, self._shape, self._characters, self._base)
 
     def load(self) -> None:
         if hasattr(self, "vocabulary"):
@@ -108,8 +115,16 @@ class TextRecipe(Recipe):
         elif settings.tokenizer in ("chars", "bytes"):
             self._tokenizer = Chars(self._characters) if settings.tokenizer == "chars" else Bytes()
         else:
-            self._tokenizer = Subwords(as_loaded(settings.tokenizer_path)[1])
-        self.separator, self.vocabulary = self._tokenizer.separator, self._tokenizer.vocabulary
+            vocabulary, names = as_loaded(settings.tokenizer_path)[1], self._shape.control_tokens
+            self._tokenizer = Subwords(with_special(vocabulary, names) if names else vocabulary)
+        self.separator, vocabulary = self._tokenizer.separator, self._tokenizer.vocabulary
+        if settings.separator == "":
+            self.separator = None
+        elif settings.separator is not None:
+            self.separator = vocabulary.id_of(settings.separator, "separator")
+            if self.separator in vocabulary.special or settings.vocab_size:
+                vocabulary = vocabulary.with_role("eos", self.separator)
+        self.vocabulary = vocabulary
 
     def parts(self, file: File) -> Iterator[Part]:
         if file.kind in TOKEN_KINDS:
@@ -183,9 +198,13 @@ class TextRecipe(Recipe):
         return tokens, offsets[ends == ENDS_DOCUMENT], offsets[(ends == ENDS_LINE) & (offsets > starts)]
 
 
-def key_of(settings: CorpusSettings) -> str:
+def key_of(settings: CorpusSettings, shape: Shape) -> str:
     """Hash the settings that decide how a file is tokenized."""
-    return digest([settings.model_dump(include=_READING), settings.tokenizer_as_loaded()])
+    special = None
+    if shape.control_tokens and settings.tokenizer not in OWN_TOKENIZERS:
+        vocabulary = as_loaded(settings.tokenizer_path)[1]
+        special = sorted({*with_special(vocabulary, shape.control_tokens).special} - {*vocabulary.special})
+    return digest([settings.model_dump(include=_READING), settings.tokenizer_as_loaded(), special or None])
 
 
 def _size(piece: Piece) -> int:

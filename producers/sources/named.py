@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import json
 import logging
 import urllib.request
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from .cache import cached
 log = logging.getLogger("batchspool")
 
 PYTHON_DOCS = "python_docs"
+PYTHON_PARAGRAPHS = "python_paragraphs"
 DOWNLOADS = {
     "tinyshakespeare": (
         "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
@@ -21,7 +23,7 @@ DOWNLOADS = {
     )
 }
 EXAMPLES = ("example_chats", "example_preferences")
-NAMES = (PYTHON_DOCS, *EXAMPLES, *DOWNLOADS)
+NAMES = (PYTHON_DOCS, PYTHON_PARAGRAPHS, *EXAMPLES, *DOWNLOADS)
 MAX_DOWNLOAD_BYTES = 1 << 26
 
 
@@ -29,17 +31,20 @@ def named_file(name: str) -> Path:
     """Return a named corpus as a file, fetching it into the cache the first time."""
     if name in EXAMPLES:
         return BUNDLED / f"{name}.jsonl"
-    if name == PYTHON_DOCS:
+    if name in (PYTHON_DOCS, PYTHON_PARAGRAPHS):
         from pydoc_data.topics import topics
 
         text = "\n".join(topics[key] for key in sorted(topics)).encode()
+        if name == PYTHON_PARAGRAPHS:
+            records = (json.dumps({"text": part}) for part in text.decode().split("\n\n"))
+            text = "\n".join(records).encode()
         return _store(name, hashlib.sha256(text).hexdigest(), lambda: text)
     url, sha256 = DOWNLOADS[name]
     return _store(name, sha256, lambda: _download(url, sha256))
 
 
 def _store(name: str, sha256: str, fetch: Callable[[], bytes]) -> Path:
-    file = f"{name}.txt"
+    file = f"{name}.{'jsonl' if name == PYTHON_PARAGRAPHS else 'txt'}"
 
     def sound(folder: Path) -> bool:
         path = folder / file

@@ -149,6 +149,11 @@ class CorpusSettings(FileSettings):
     vocab_size: Annotated[int, Field(ge=1, le=2**30)] | None = Field(
         None, description="For a corpus of token ids, in place of `tokenizer`."
     )
+    separator: str | int | None = Field(
+        None,
+        description="The token that ends each document, as text or an id. By default the tokenizer's end "
+        'token, or a newline for `chars` and `bytes`. `""` for none.',
+    )
 
     @property
     def reading(self) -> Reading:

@@ -1,5 +1,6 @@
 """A split's tokens, and what their ids mean."""
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -7,7 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...common.errors import ConfigError
+from ...common.extras import require
 from ...common.format.schema import narrowest
+from ...common.format.text import TextCodec, tokens_of
+from .spelling import Spelling
+
+Parts = Callable[[], Iterable[Mapping[str, Any]]]
+"""Yields named arrays of whole numbers, a piece of each at a time."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,51 @@ class Vocabulary:
     def filler_runs(self) -> NDArray[np.int64]:
         """The same for the mask and the padding, which stand for no part of a text."""
         return _runs(sorted({token for role, token in self.ids.items() if role != "eos"}))
+
+    @cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.meta())
+
+    @cached_property
+    def ids_by_text(self) -> dict[str, int]:
+        """Each token's id, by the name that the tokenizer's files give it."""
+        return {text: token for token, text in tokens_of(self.meta()).items()}
+
+    @cached_property
+    def wrapping(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a text and after it, such as `[CLS]` and `[SEP]`."""
+        if "tokenizer_json" not in self.codec:
+            return [], []
+        backend = require("tokenizers", "hf").Tokenizer.from_str(self.codec["tokenizer_json"])
+        wrapped = backend.encode(backend.id_to_token(self.size // 2) or "a")
+        own = [place for place, sequence in enumerate(wrapped.sequence_ids) if sequence is not None]
+        return wrapped.ids[: own[0]], wrapped.ids[own[-1] + 1 :]
+
+    def id_of(self, token: str | int, setting: str = "a token") -> int:
+        """Return the id of one token, given as text or as an id. Raises `ConfigError` if there is none."""
+        if isinstance(token, int):
+            ids = [token] * (0 <= token < self.size)
+        elif token in self.ids_by_text:
+            ids = [self.ids_by_text[token]]
+        else:
+            is_subword = "tokenizer_json" in self.codec
+            ids = TextCodec(self.codec).encode(token) if is_subword else []
+            ids = [] if {*ids} & {*self.special} else ids  # The unknown token.
+        if len(ids) != 1:
+            names = {number: text for text, number in self.ids_by_text.items()}
+            special = ", ".join(repr(names[number]) for number in self.special[:12] if number in names)
+            raise ConfigError(
+                f"{setting} is {token!r}, which is not one token of this vocabulary of {self.size:,} ids."
+                + f" Its special tokens include {special}." * bool(special)
+            )
+        return ids[0]
+
+    def with_role(self, role: str, token: int) -> "Vocabulary":
+        """Return this vocabulary with a role for an id that it has."""
+        ids = self.ids | {role: token}
+        if ids.get("pad", -1) == ids.get("eos"):  # Padding must not be mistaken for a document's end.
+            del ids["pad"]
+        return Vocabulary(self.size, ids, sorted({*self.special, token}), self.codec)
 
     def with_roles(self, roles: tuple[str, ...]) -> "Vocabulary":
         """Return this vocabulary with a new id, after the others, for each role that it lacks."""
@@ -106,3 +159,11 @@ class Text:
             rows: The row that each stretch is for, in rising order. By default, one each.
         """
         return Excerpt(self.tokens, self.trainable, starts)
+
+    def derived(self, key: Any, parts: Parts) -> Any:
+        """Return int64 arrays by name, which follow from this text and `key`. A corpus caches them."""
+        found = list(parts())
+        names = {name for part in found for name in part}
+        return {
+            name: np.concatenate([np.asarray(p.get(name, ()), np.int64) for p in found]) for name in names
+        }

@@ -1,9 +1,11 @@
 """Turn text into token ids: by character, by byte, or with a Hugging Face tokenizer."""
 
+import json
 import re
 import struct
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 
 from ...common.errors import CorpusError
 from ...common.extras import require
+from ...common.format.text import without_prefix_space
 from .accelerator import Accelerator
 from .readers import MAX_RECORD_CHARS
 from .text import Vocabulary
@@ -151,3 +154,23 @@ class Ids(Tokenizer):
 
     def __init__(self, size: int) -> None:
         self.vocabulary = Vocabulary(size, {}, [], {"tokenizer": "ids"})
+
+
+def with_special(vocabulary: Vocabulary, names: Sequence[str]) -> Vocabulary:
+    """Make these added tokens special, so that text which spells one stays text."""
+    described = json.loads(vocabulary.codec["tokenizer_json"])
+    plain = [own for own in described["added_tokens"] if own["content"] in names and not own["special"]]
+    for own in plain:
+        own["special"] = True
+    special = sorted({*vocabulary.special, *(own["id"] for own in plain)})
+    codec = vocabulary.codec | {"tokenizer_json": json.dumps(described)}
+    return replace(vocabulary, special=special, codec=codec) if plain else vocabulary
+
+
+def part_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
+    """Return a tokenizer for parts of a text, which does not treat their starts as those of a text."""
+    codec = vocabulary.codec
+    if "tokenizer_json" in codec:
+        source = without_prefix_space(codec["tokenizer_json"])
+        return Subwords(replace(vocabulary, codec=codec | {"tokenizer_json": source}))
+    return Bytes() if codec["tokenizer"] == "bytes" else Chars(codec["characters"])

@@ -20,7 +20,7 @@ from .cache import Store, StoreWriter, open_store, writing_cache
 from .contents import File
 from .shards import TRAINABLE_BIT
 from .table import Numbers, Table
-from .text import Excerpt, Text, Vocabulary
+from .text import Excerpt, Parts, Text, Vocabulary
 
 CHUNK_DOCUMENTS = 1 << 20
 CHUNK_TOKENS = 1 << 22
@@ -147,6 +147,8 @@ class StoredText(Text):
         self._bytes = len(self) * view.dtype.itemsize
         self._until_kept = len(self) if self._bytes <= MEMORY_BYTES else np.inf
         self._copy: Store | None = None
+        self._derived: list[Store] = []
+        """Each is watched for damage as long as it is held."""
         self.trace: list[tuple[Numbers, Numbers, Numbers | None]] | None = None
         """If it is a list, the arguments of each `excerpt` are added to it."""
 
@@ -205,6 +207,16 @@ class StoredText(Text):
             _kept_bytes[self] = self._bytes
             return Excerpt(*self._whole, starts)
         return Excerpt(*self._view.read(starts + self._start, lengths), lengths.cumsum() - lengths)
+
+    def derived(self, key: Any, parts: Parts) -> Store:
+        def build(out: StoreWriter) -> dict[str, Any]:
+            for part in parts():
+                for name, values in part.items():
+                    out.append(name, values, np.int64)
+            return {}
+
+        self._derived.append(open_store("rows", [self._view.name, self._start, self._stop, key], build))
+        return self._derived[-1]
 
     def blocks(self) -> Iterator[NDArray[Any]]:
         """Yield all the tokens, a few million at a time."""

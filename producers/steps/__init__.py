@@ -12,32 +12,53 @@ them is exact:
 """
 
 from ..sources.text import Text, Vocabulary
-from .corruption import corrupt, label, next_tokens
-from .order import epoch_order
-from .packing import RowPlan, pack, plan_rows
-from .selection import Diffusion, Fixed, Random, Span, Sticky, select
-from .windows import Rows, causal_windows, cut_windows, line_windows, random_windows, short_lines
+from .corruption import corrupt, label, next_tokens, partition, replace_spans
+from .order import epoch_order, row_rng
+from .packing import Repacking, RowPlan, causal_pack, pack, plan_pieces, plan_rows
+from .selection import BlockDiffusion, Diffusion, Fixed, Random, Span, Sticky, WholeWord, select
+from .spans import SpanInfilling
+from .windows import (
+    Rows,
+    causal_windows,
+    cut_windows,
+    epoch_windows,
+    line_windows,
+    random_windows,
+    short_lines,
+    wrap,
+)
 
 __all__ = [
+    "BlockDiffusion",
     "Diffusion",
     "Fixed",
     "Random",
+    "Repacking",
     "RowPlan",
     "Rows",
     "Span",
+    "SpanInfilling",
     "Sticky",
     "Text",
     "Vocabulary",
+    "WholeWord",
+    "causal_pack",
     "causal_windows",
     "corrupt",
     "cut_windows",
     "epoch_order",
+    "epoch_windows",
     "label",
     "line_windows",
     "next_tokens",
     "pack",
+    "partition",
+    "plan_pieces",
     "plan_rows",
     "random_windows",
+    "replace_spans",
+    "row_rng",
     "select",
     "short_lines",
+    "wrap",
 ]

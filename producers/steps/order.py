@@ -1,13 +1,13 @@
-"""Exact shuffled epochs with no list of rows: a keyed permutation of the row number."""
+"""Exact shuffled epochs with no list of rows, and random draws that follow from a row's number alone."""
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...common.errors import ProviderError
-from ...common.kernels import kernel, word
+from ...common.kernels import fill, kernel, word
 from ..base import FileRequest
 from ..randomness import seed_sequence
 
@@ -24,6 +24,41 @@ def epoch_order(request: FileRequest, count: int) -> NDArray[np.int64]:
     if count < 1:
         raise ProviderError(f"an epoch of {request.split} needs at least one item, not {count}")
     return permuted_items(request.first_row, request.rows, count, order_key(request.seed, request.split))
+
+
+def row_rng(request: FileRequest) -> np.random.Generator:
+    """Return a stand-in for `request.rng` whose draws for a row do not depend on the file that it is in.
+
+    It serves the steps and the built-in selectors, and has none of NumPy's distributions.
+    """
+    row_keys = np.empty(request.rows, np.uint64)
+    fill(row_keys, order_key(request.seed, f"{request.split} rows"), request.first_row)
+    return RowRandom.generator(row_keys)
+
+
+class RowRandom:
+    """Raw words for rows that each have a key. The first axis of a draw is the rows."""
+
+    def __init__(self, keys: NDArray[np.uint64]) -> None:
+        self._keys, self._drawn, self.bit_generator = keys, 0, self
+
+    @classmethod
+    def generator(cls, keys: NDArray[np.uint64]) -> np.random.Generator:
+        return cast(np.random.Generator, cls(keys))
+
+    def random_raw(self, shape: int | tuple[int, ...]) -> NDArray[np.uint64]:
+        words = np.empty(shape, np.uint64)
+        if len(words) != len(self._keys):
+            raise ProviderError(f"row_rng draws for {len(self._keys):,} rows, and not in the shape {shape}")
+        _fill_rows(words.reshape(len(words), -1), self._keys, self._drawn)
+        self._drawn += words[0].size
+        return words
+
+
+@kernel
+def _fill_rows(words: NDArray[np.uint64], keys: NDArray[np.uint64], counter: int) -> None:
+    for i in range(len(words)):
+        fill(words[i], keys[i], counter)
 
 
 @cache

@@ -1,10 +1,5 @@
-"""Selectors: which positions of a row a model must predict.
+"""Selectors: which positions of a row a model must predict."""
 
-Their kernels take one random key a row, and fill `picked` in place: (rows, T) uint8, holding 0 or 1. A
-position at or past its row's length is never picked.
-"""
-
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
@@ -15,19 +10,33 @@ from pydantic import Field
 
 from ...common.config import validate
 from ...common.errors import ConfigError, ProviderError
-from ...common.kernels import Ints, fill, kernel, word
+from ...common.kernels import Ints
 from ..fingerprint import NOT_CONTENT, Variant
 from ..plugins import find_class
 from ..randomness import below, keys, uniform
 from ..sources.text import Vocabulary
+from .order import RowRandom
+from .picking import (
+    find_words,
+    pick_in_blocks,
+    pick_independent,
+    pick_spans,
+    pick_sticky,
+    spare,
+    spread_over_words,
+)
 from .windows import Rows
+
+STRATA = (
+    "Each so many rows in turn spread their t evenly, which steadies the loss. Set it to the batch size."
+)
 
 
 class Selection(NamedTuple):
     picked: NDArray[np.bool_]
     """(rows, block_size). Padding, and any tokens that the selector spares, are taken out afterwards."""
     t: NDArray[np.float32] | None = None
-    """(rows,): each row's masking rate, if the loss is to be weighted by 1/t."""
+    """The masking rate, if the loss is to be weighted by 1/t: for each row, or for each token."""
 
 
 class Selector(Variant):
@@ -37,6 +46,10 @@ class Selector(Variant):
     """Whether every picked position becomes `[MASK]`, instead of BERT's 80/10/10."""
     gives_t: ClassVar[bool] = False
     """Set it if `select` returns each row's rate as `Selection.t`. Batches then have the field `t`."""
+    t_per_token: ClassVar[bool] = False
+    """Set it too if that has a rate for each position."""
+    needs_words: ClassVar[bool] = False
+    """Set it if `select` reads `windows.word_starts`."""
 
     val_loss_stale_count: Annotated[int, NOT_CONTENT] = Field(
         10, ge=1, description="Evaluations without improvement before a curriculum moves on."
@@ -72,21 +85,30 @@ def select(
     stages = np.zeros(count, np.int8) if stages is None else stages
     if stages.shape != (count,) or stages.min() < 0 or stages.max() >= len(selectors):
         raise ProviderError(f"select needs a stage for each row, from 0 to {len(selectors) - 1}")
-    picked, t = np.empty(rows.tokens.shape, np.bool_), np.ones(count, np.float32)
+    per_token = any(selector.t_per_token for selector in selectors)
+    picked = np.empty(rows.tokens.shape, np.bool_)
+    t = np.empty((count, rows.tokens.shape[1] if per_token else 1), np.float32)
+    row_keys = keys(rng, count) if isinstance(rng, RowRandom) else None
     for number, selector in enumerate(selectors):
         own = np.flatnonzero(stages == number)
+        rng = rng if row_keys is None else RowRandom.generator(row_keys[own])
         if len(own) == count:  # Nothing to gather or scatter.
             picked, t[:] = _picks(selector, rows, rng, vocabulary)
         elif len(own):
             part = Rows._make(None if value is None else value[own] for value in rows)
             picked[own], t[own] = _picks(selector, part, rng, vocabulary)
-    return rows._replace(trainable=picked if rows.trainable is None else picked & rows.trainable, t=t)
+    picked = picked if rows.trainable is None else picked & rows.trainable
+    return rows._replace(trainable=picked, t=t if per_token else t[:, 0])
 
 
 def _picks(
     selector: Selector, windows: Rows, rng: np.random.Generator, vocabulary: Vocabulary
 ) -> tuple[NDArray[np.bool_], NDArray[np.float32] | float]:
     """Run a selector, which may be a user's: the kernels after it check no bounds."""
+    if selector.needs_words:
+        starts = np.empty(windows.tokens.shape, np.bool_)
+        find_words(starts, windows.tokens, *vocabulary.spelling.word_rules)
+        windows = windows._replace(word_starts=starts)
     result, name = selector.select(windows, rng), type(selector).__name__
     picked, t = result if isinstance(result, Selection) else (result, None)
     picked = np.require(picked, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
@@ -99,7 +121,7 @@ def _picks(
         raise ProviderError(f"{name}.select must return `t` exactly when its class sets gives_t = True")
     spared = vocabulary.special_runs if selector.spares_special_tokens else vocabulary.filler_runs
     spare(picked.view(np.uint8), windows.tokens, windows.lengths, spared)
-    return picked, 1.0 if t is None else t
+    return picked, 1.0 if t is None else t if selector.t_per_token else np.reshape(t, (-1, 1))
 
 
 def _independent(windows: Rows, rng: np.random.Generator, rates: NDArray[np.float64]) -> NDArray[np.bool_]:
@@ -136,16 +158,53 @@ class Random(_Unmasking):
         return Selection(_independent(windows, rng, rates))
 
 
+class WholeWord(Selector):
+    """Each word independently, with all of its tokens."""
+
+    type_name = "whole_word"
+    needs_words = True
+    mask_probability: float = Field(0.15, gt=0, le=1, description="Chance that a word is picked.")
+
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
+        assert windows.word_starts is not None
+        picked = _independent(windows, rng, np.full(len(windows.tokens), self.mask_probability))
+        spread_over_words(picked, windows.word_starts)
+        return Selection(picked)
+
+
 class Diffusion(Selector):
     """Each position independently, at a rate `t` in (0.001, 1] that the row carries."""
 
     type_name = "diffusion"
     always_mask = True
     gives_t = True
+    strata: int = Field(1, ge=1, description=STRATA)
 
     def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
-        t = (1 - 0.999 * uniform(rng, len(windows.tokens))).astype(np.float32)
+        t = self._rates(windows, rng, 1)[:, 0]
         return Selection(_independent(windows, rng, t.astype(np.float64)), t)
+
+    def _rates(self, windows: Rows, rng: np.random.Generator, blocks: int) -> NDArray[np.float32]:
+        numbers = np.arange(len(windows.tokens)) if windows.numbers is None else windows.numbers
+        draws = uniform(rng, (len(numbers), blocks))
+        if self.strata > 1:
+            draws = ((numbers[:, None] + np.arange(blocks)) % self.strata + draws) / self.strata
+        return (1 - 0.999 * draws).astype(np.float32)
+
+
+class BlockDiffusion(Diffusion):
+    """The same, with a rate of its own for each block of a row."""
+
+    type_name = "block_diffusion"
+    t_per_token = True
+    block_length: int = Field(16, ge=1, description="Tokens in a block. A row's last may be shorter.")
+
+    def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
+        count, width = windows.tokens.shape
+        rates = self._rates(windows, rng, -(-width // self.block_length))
+        picked, t = np.empty((count, width), np.uint8), np.empty((count, width), np.float32)
+        pick_in_blocks(picked, t, keys(rng, count), rates, self.block_length)
+        return Selection(picked.view(np.bool_), t)
 
 
 class Sticky(_Unmasking):
@@ -184,7 +243,8 @@ class Span(_Unmasking):
 
 
 BUILT_IN: dict[str, type[Selector]] = {
-    selector.type_name: selector for selector in (Fixed, Random, Sticky, Span, Diffusion)
+    selector.type_name: selector
+    for selector in (Fixed, WholeWord, Random, Sticky, Span, Diffusion, BlockDiffusion)
 }
 
 
@@ -199,109 +259,3 @@ def parse_stage(stage: Any, number: int, folder: Path | None) -> Selector:
         return validate(find_class(values.pop("type"), Selector, BUILT_IN, folder), values)
     except ConfigError as error:
         raise ValueError(f"stage {number}: {str(error).removeprefix('bad config: ')}") from None
-
-
-STICKY_ROUNDS = 1000
-
-Keys = NDArray[np.uint64]
-Picked = NDArray[np.uint8]
-
-
-@kernel
-def _threshold(probability: float, dither: np.uint64) -> np.uint32:
-    """Return the bound for 16-bit draws, rounded at random so that any probability is met on average."""
-    return np.uint32(probability * 65536.0 + (dither >> np.uint64(32)) * 2.0**-32)
-
-
-@kernel
-def pick_independent(picked: Picked, lengths: Ints, keys: Keys, rates: NDArray[np.float64]) -> None:
-    """Pick each position with its row's rate."""
-    words = np.empty(picked.shape[1] // 4 + 1, np.uint64)
-    draws = words.view(np.uint16)
-    for i in range(len(picked)):
-        row = picked[i]
-        fill(words, keys[i], 1)
-        bound = _threshold(rates[i], word(keys[i], 0))
-        for j in range(len(row)):
-            row[j] = draws[j] < bound
-        row[lengths[i] :] = 0
-
-
-@kernel
-def pick_spans(picked: Picked, ends: Ints) -> None:
-    """Pick the inclusive span between each consecutive pair of a row's sorted `ends`."""
-    picked[:] = 0
-    for i in range(len(picked)):
-        for pair in range(0, ends.shape[1], 2):
-            picked[i, ends[i, pair] : ends[i, pair + 1] + 1] = 1
-
-
-@kernel
-def pick_sticky(picked: Picked, lengths: Ints, keys: Keys, target: float, p1: float, p2: float) -> None:
-    """Grow runs in rounds until ceil(target * length) positions are picked, then trim to exactly that."""
-    width = picked.shape[1]
-    words = np.empty(width // 4 + 1, np.uint64)
-    draws = words.view(np.uint16)
-    before = np.zeros(width + 2, np.uint8)  # With an unpicked neighbour at each end.
-    for i in range(len(picked)):
-        picked[i] = 0
-        row, key = picked[i, : lengths[i]], keys[i]
-        wanted = math.ceil(target * len(row) * (1 - 1e-12))  # 0.55 * 100 is 55.00000000000001.
-        before[:] = 0
-        count = counter = 0
-        for _ in range(STICKY_ROUNDS):
-            dither = word(key, counter)
-            fill(words, key, counter + 1)
-            counter += 1 + len(words)
-            count = _grow(row, before, draws, _threshold(p1, dither), _threshold(p2, dither))
-            if count >= wanted:
-                break
-            for j in range(len(row)):
-                before[j + 1] = row[j]
-            if p2 == 0 and _all_touched(before, len(row)):
-                break
-        _flip(row, count > wanted, abs(count - wanted), key, counter)
-
-
-@kernel
-def _grow(
-    row: Picked, before: Picked, draws: NDArray[np.uint16], alone: np.uint32, beside: np.uint32
-) -> int:
-    count = np.int32(0)
-    for j in range(len(row)):
-        bound = beside if before[j] | before[j + 2] else alone
-        value = before[j + 1] | np.uint8(draws[j] < bound)
-        row[j] = value
-        count = np.int32(count + np.int32(value))
-    return int(count)
-
-
-@kernel
-def _all_touched(before: Picked, length: int) -> bool:
-    touched = np.uint8(1)
-    for j in range(length):
-        touched &= before[j] | before[j + 1] | before[j + 2]
-    return bool(touched)
-
-
-@kernel
-def _flip(row: Picked, old: bool, count: int, key: np.uint64, counter: int) -> None:
-    """Flip `count` uniformly chosen positions that hold `old`, by drawing until enough have hit."""
-    length = np.uint64(len(row))
-    while count:
-        position = (word(key, counter) >> np.uint64(32)) * length >> np.uint64(32)
-        count -= row[position] == old
-        row[position] = not old
-        counter += 1
-
-
-@kernel
-def spare(picked: Picked, tokens: Ints, lengths: Ints, special_runs: Ints) -> None:
-    """Unpick padding, and tokens in any of the runs of ids, which are (first, count)."""
-    for i in range(len(picked)):
-        row, source = picked[i], tokens[i]
-        row[lengths[i] :] = 0
-        for first, count in special_runs:
-            low, high = source.dtype.type(first), source.dtype.type(first + count - 1)
-            for j in range(len(row)):
-                row[j] &= (source[j] < low) | (source[j] > high)

@@ -1,7 +1,7 @@
 """What the training loop needs of an objective."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ from ..settings import TrainSettings
 
 SMALL_VOCABULARY = 1024
 """Up to this size, it is cheaper to compute logits everywhere than to find the labels."""
+
+QUESTION = "What can you help me with?"
+"""What a chat model is asked, unless there is a prompt."""
 
 Sums = dict[str, tuple[float, float]]
 """For each metric, a sum and what to divide it by."""
@@ -70,7 +73,8 @@ class Task(nn.Module):
     def prepare(self, batch: Batch) -> Batch:
         """Name the fields by role, and add what the host must wait for, so that `forward` never waits."""
         targets = {k: v for k, v in batch.items() if k.startswith("teacher_") or k == "pairs"}
-        return by_role(batch, self.field_roles) | (targets if self.has_teacher else {})
+        fillers = {k: v for k, v in batch.items() if k == "is_filler"}
+        return by_role(batch, self.field_roles) | fillers | (targets if self.has_teacher else {})
 
     def distilled(self, logits: Tensor, targets: Batch) -> Tensor:
         """Return each position's loss against the teacher."""
@@ -119,11 +123,13 @@ class Task(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def draw(self, logits: Tensor, temperature: float, rng: torch.Generator) -> Tensor:
-        """Draw an ordinary token for each row of `logits`."""
+    def draw(
+        self, logits: Tensor, temperature: float, rng: torch.Generator, stops: Sequence[int] = ()
+    ) -> Tensor:
+        """Draw an ordinary token, or one of `stops`, for each row of `logits`."""
         logits = logits.float().cpu()
         special = [*self.meta.get("special_token_ids", []), self.meta.get("mask_token_id")]
-        logits[:, [token for token in special if token is not None]] = -torch.inf
+        logits[:, [token for token in special if token not in (None, *stops)]] = -torch.inf
         if temperature == 0:
             return logits.argmax(-1)
         return torch.multinomial((logits / temperature).softmax(-1), 1, generator=rng)[:, 0]
@@ -141,7 +147,16 @@ class TokenTask(Task):
                 "the reference trainer needs inputs and labels to be equally long rows of token ids"
             )
         self.context: int = schema["inputs"][0]
-        if settings.context and "length" not in schema:  # Padded rows stay whole.
+        # A piece of such a row would lack its padding's mask, its prompt, or the start of its arrangement.
+        stays_whole = {*schema, *meta} & {
+            "length",
+            "position_ids",
+            "reply_length",
+            "fim_tokens",
+            "block_length",
+            "wrapping",
+        }
+        if settings.context and not stays_whole:
             sizes = range(settings.context, settings.context // 4, -1)
             self.context = next((size for size in sizes if self.context % size == 0), self.context)
 
@@ -151,15 +166,21 @@ class TokenTask(Task):
             return batch
         return batch | {"scored": (batch["labels"].flatten() != self.ignore_index).nonzero()[:, 0]}
 
-    def token_losses(self, batch: Batch, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
-        """Return (rows, T) losses, with 0 where there is no label. Only training heeds a teacher."""
+    def token_losses(self, batch: Batch, ids: Tensor | None = None, **attention: Any) -> Tensor:
+        """Return (rows, T) losses, with 0 where there is no label. Only training heeds a teacher.
+
+        Args:
+            ids: What the model reads, if that is the inputs and then more.
+            attention: For `Transformer.forward`.
+        """
         try:
-            hidden = self.model(batch["inputs"].long().view(-1, self.context), mask=mask, causal=causal)
+            ids = batch["inputs"].view(-1, self.context) if ids is None else ids
+            hidden = self.model(ids.long(), **attention)[:, : self.context]
             labels = batch["labels"].long()
             if self.has_teacher and self.training:
                 return self._against_teacher(hidden.flatten(0, 1), labels, batch)
             return self.model.losses(
-                hidden.view(*labels.shape, -1), labels, self.ignore_index, batch.get("scored")
+                hidden.reshape(*labels.shape, -1), labels, self.ignore_index, batch.get("scored")
             )
         except IndexError as error:
             raise ConfigError(

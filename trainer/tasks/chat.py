@@ -12,9 +12,7 @@ from ...common.errors import ConfigError
 from ...common.extras import require
 from ...consumer import Batch, TextCodec, call_model, prepare_student, router_loss
 from ..settings import TrainSettings
-from .base import Sampling, Sums, Task, total
-
-QUESTION = "What can you help me with?"
+from .base import QUESTION, Sampling, Sums, Task, total
 
 
 class ChatTask(Task):

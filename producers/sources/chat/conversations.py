@@ -35,6 +35,11 @@ class Conversation(NamedTuple):
         last = max((n for n, m in enumerate(self.messages) if m["role"] == "assistant"), default=0)
         return self._replace(turns=_as_context(self.turns[:last]) + self.turns[last:])
 
+    def one_for_each_reply(self) -> tuple["Conversation", ...]:
+        """Return it as it was when each trained reply had just been given, with a loss on that alone."""
+        ends = [number + 1 for number, turn in enumerate(self.turns) if turn.trained]
+        return tuple(self._replace(turns=self.turns[:end]).only_last_reply() for end in ends) or (self,)
+
     def up_to_last_trained(self) -> "Conversation":
         last = max(number for number, turn in enumerate(self.turns) if turn.trained)
         return self._replace(turns=self.turns[: last + 1])

@@ -121,7 +121,7 @@ class ChatRecipe(Recipe):
 
     is_threadsafe = False
     has_sides = False
-    """Whether a record has several conversations, each of which is stored as a line of its document."""
+    """Whether a record's conversations must share a row. Each is stored as a line of its document."""
 
     def __init__(self, settings: ChatSettings, key: str) -> None:
         self._settings, self.key = ChatSettings.plain_copy(settings), key
@@ -196,6 +196,8 @@ class ChatRecipe(Recipe):
 
     def _conversations(self, record: Any) -> tuple[Conversation, ...]:
         chat = parse_record(record, self._fields)
+        if self._settings.train_on == "each":
+            return chat.one_for_each_reply()
         return (chat.only_last_reply() if self._settings.train_on == "last" else chat,)
 
     def _fitted(self, sides: list[Encoded], size: int) -> list[Encoded]:
@@ -238,28 +240,31 @@ class ChatRecipe(Recipe):
         rows, is_last, numbers, start, left = [np.zeros(0, np.uint32)], [], [], 0, iter(encoded)
         counts: Counter[str] = Counter()
         for number, chats in group:
-            sides = list(islice(left, len(chats)))
-            too_long = (length := sum(len(ids) for ids, _ in sides)) > size
-            if too_long and policy == "error":
-                raise records.error(
-                    number,
-                    f"this {'pair' if self.has_sides else 'chat'} has {length:,} tokens, and block_size is "
-                    f'{size:,}. Raise it, or set too_long to "truncate" or "drop".',
-                )
-            sides = [] if too_long and policy == "drop" else self._fitted(sides, size)
-            if not sides or not all(replies for _, replies in sides):
-                counts["too_long" if too_long else "no_reply"] += 1
-                continue
-            for ids, replies in sides:
+            own, kept = list(islice(left, len(chats))), []
+            for sides in [own] if self.has_sides else [[side] for side in own]:
+                too_long = (length := sum(len(ids) for ids, _ in sides)) > size
+                if too_long and policy == "error":
+                    raise records.error(
+                        number,
+                        f"this {'pair' if self.has_sides else 'chat'} has {length:,} tokens, and "
+                        f'block_size is {size:,}. Raise it, or set too_long to "truncate" or "drop".',
+                    )
+                fitted = [] if too_long and policy == "drop" else self._fitted(sides, size)
+                if fitted and all(replies for _, replies in fitted):
+                    kept += fitted
+                    counts.update(kept=1, truncated=int(too_long))
+                else:
+                    counts["too_long" if too_long else "no_reply"] += 1
+            for ids, replies in kept:
                 for first, stop in replies:
                     scored[start + first : start + stop] = True
                 rows.append(ids)
                 is_last.append(False)
                 start += len(ids)
-            is_last[-1] = True
-            numbers.append(number)
-            counts["truncated"] += too_long
-        counts.update(kept=len(numbers), tokens=start, scored_tokens=int(scored.sum()))
+            if kept:
+                is_last[-1] = True
+                numbers.append(number)
+        counts.update(tokens=start, scored_tokens=int(scored.sum()))
         lengths = np.array(list(map(len, rows[1:])), np.int64)
         ends = np.array(is_last, np.bool_)
         return np.concatenate(rows), scored[:start], lengths, ends, np.array(numbers, np.int64), counts

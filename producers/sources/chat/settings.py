@@ -20,7 +20,10 @@ class ChatSettings(FileSettings):
     tokenizer: str = Field(description="A Hugging Face name, or a tokenizer.json or its folder.")
     chat_template: Path | None = Field(None, description="A Jinja file. By default, the tokenizer's own.")
     packing: Literal["none", "greedy", "best_fit"] = Field("best_fit", description="How chats share rows.")
-    train_on: Literal["all", "last"] = Field("all", description="Which assistant turns carry a loss.")
+    repack: bool = Field(False, description="Give chats other neighbours in each epoch of train.")
+    train_on: Literal["all", "last", "each"] = Field(
+        "all", description="Which assistant turns carry a loss. `each` makes a chat of its own for each."
+    )
     too_long: TooLong = Field("truncate", description="What happens to a chat that is longer than a row.")
     columns: dict[str, str | list[str]] = Field(
         {}, description='Other names for fields, as `prompt = "ask"`, and in `ignore` those to do without.'
@@ -52,4 +55,6 @@ class ChatSettings(FileSettings):
     def _check_tokenizer(self) -> Self:
         if self.tokenizer in OWN_TOKENIZERS:
             raise ValueError("chats need a Hugging Face tokenizer, usually the model's own")
+        if self.repack and self.packing == "none":
+            raise ValueError('repack has no effect with packing = "none"')
         return self

@@ -10,7 +10,7 @@ import pytest
 from batchspool.common.kernels import word
 from batchspool.producers import Windows, load_config
 from batchspool.producers.registry import resolve
-from batchspool.producers.steps import corruption, selection
+from batchspool.producers.steps import corruption, picking
 from batchspool.producers.steps.selection import Diffusion, Span, Sticky
 
 
@@ -67,7 +67,7 @@ def test_words_are_splitmix64():
 def test_independent_picks_match_the_slow_version(seed):
     rng, picked, lengths, keys = case(seed)
     rates = np.array([0, 1, *rng.random(2)])
-    selection.pick_independent(picked, lengths, keys, rates)
+    picking.pick_independent(picked, lengths, keys, rates)
     for row, length, key, rate in zip(picked, lengths, keys, rates, strict=True):
         assert row.tolist() == [j < length and slow_chance(rate, key, 0, j) for j in range(len(row))]
 
@@ -76,7 +76,7 @@ def test_independent_picks_match_the_slow_version(seed):
 def test_sticky_matches_the_slow_version(seed):
     rng, picked, lengths, keys = case(seed)
     settings = [float(rng.choice(c)) for c in ([0.01, 0.55, 0.9, 1], [0.02, 0.3, 1], [0, 0.1, 0.9])]
-    selection.pick_sticky(picked, lengths, keys, *settings)
+    picking.pick_sticky(picked, lengths, keys, *settings)
     for row, length, key in zip(picked, lengths.tolist(), keys, strict=True):
         assert row.tolist() == slow_sticky(key, length, len(row), *settings)
 
@@ -85,7 +85,7 @@ def test_sticky_matches_the_slow_version(seed):
 def test_spans_match_the_slow_version(seed):
     rng, picked, lengths, _ = case(seed)
     ends = np.sort(rng.integers(lengths[:, None], size=(4, 6)))
-    selection.pick_spans(picked, ends)
+    picking.pick_spans(picked, ends)
     for row, pairs in zip(picked, ends.reshape(4, 3, 2), strict=True):
         assert row.tolist() == [any(a <= j <= b for a, b in pairs) for j in range(len(row))]
 
@@ -98,7 +98,7 @@ def test_sparing_corrupting_and_labelling_match_the_slow_versions(seed):
     tokens = rng.integers(12, size=picked.shape).astype(rng.choice(["i1", "i2", "i4"]))
     picked[:] = chosen = rng.random(picked.shape) < 0.8
     x, y, bert = np.empty_like(tokens), np.empty_like(tokens), np.array([True, True, True, False])
-    selection.spare(picked, tokens, lengths, runs)
+    picking.spare(picked, tokens, lengths, runs)
     corruption._corrupt(x, tokens, picked, keys, bert, 11, 12, runs)
     corruption._label(y, tokens, picked)
     for (i, j), token in np.ndenumerate(tokens):

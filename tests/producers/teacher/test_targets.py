@@ -23,6 +23,7 @@ def streams(tmp_path, chat_model, masking_tokenizer):
     each = {"provider": "chat_sft", "tokenizer": chat_model}
     return {
         "text": text,
+        "documents": text | {"packing": "best_fit", "corpus": "python_paragraphs"},
         "packed": {"provider": "chat_sft", **chats},
         "padded": {"provider": "chat_sft", "packing": "none", **chats},
         "pairs": {"provider": "chat_dpo", **chats, "corpus": "example_preferences", "block_size": 256},
@@ -33,6 +34,7 @@ def streams(tmp_path, chat_model, masking_tokenizer):
             "sources": [{"corpus": chats["corpus"]}, other],
         },
         "masked": masked,
+        "wrapped": masked | {"order": "epochs", "add_special_tokens": True},
         "lines": masked | {"align_to_lines": True},
     }
 
@@ -47,9 +49,9 @@ def model_for(kind, stream, tmp_path, **options):
     return folder, loader_of(kind).from_pretrained(folder)
 
 
-CASES = [("llama", name) for name in ("text", "packed", "padded", "pairs", "mixture")]
+CASES = [("llama", name) for name in ("text", "documents", "packed", "padded", "pairs", "mixture")]
 CASES += [("gemma2", "packed"), ("cohere", "text"), ("mamba", "packed"), ("phi3", "packed")]
-CASES += [("bert", "masked"), ("bert", "lines"), ("mobilebert", "lines")]
+CASES += [("bert", "masked"), ("bert", "lines"), ("bert", "wrapped"), ("mobilebert", "lines")]
 
 
 @pytest.mark.parametrize(("kind", "name"), CASES)

@@ -169,3 +169,30 @@ def test_run_that_format_1_named_by_its_sizes_is_found(finished, tmp_path):
         "run", *options, "--set=batch_size=7", "--set=train.max_steps=2"
     )
     assert metrics(link)[-1]["step"] == 3
+
+
+RECIPES = {
+    "packed": ("causal", "packing=best_fit"),
+    "spans": ("causal", "provider=fim", "variant=span", "tokenizer=bytes", "block_size=40"),
+    "epochs": ("masking", "order=epochs"),
+    "words": (
+        "causal",
+        "provider=char_diffusion",
+        "order=epochs",
+        'unmasking_stages=[{type="whole_word"}]',
+    ),
+    "blocks": (
+        "causal",
+        "provider=char_diffusion",
+        'unmasking_stages=[{type="block_diffusion",block_length=3,strata=2}]',
+    ),
+    "repacked": ("chats", "repack=true", "train_on=each"),
+    "chat_diffusion": ("chats", "provider=chat_diffusion"),
+}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe_keeps_its_stream_and_its_batches(name):
+    base, *overrides = RECIPES[name]
+    pinned = json.loads((LATER / "recipes.json").read_text())
+    assert pin_of(load_config(STORED / f"{base}.toml", overrides)) == pinned[name]

@@ -24,11 +24,11 @@ stream = $(queue) $(call option,CORPUS,--set=corpus=)
 workers = $(call option,WORKERS,--workers=)
 out = $(call option,OUT,--out=)
 
-.PHONY: help prepare produce train run sample status test test-lowest lint bench chaos nfs env-run env-test env-bench env-lowest
+.PHONY: help prepare produce train run sample status test test-slow test-lowest lint docs bench chaos nfs env-run env-test env-bench env-lowest
 
 help:
 	@sed -n '1,/^$$/s/^# \{0,1\}//p' Makefile
-	@echo "Targets: prepare produce train run sample status test test-lowest lint bench chaos nfs"
+	@echo "Targets: prepare produce train run sample status test test-slow test-lowest lint docs bench chaos nfs"
 
 prepare: env-run
 	@exec $(BIN)/batchspool prepare $(config) $(call option,CORPUS,--set=corpus=) $(workers) $(ARGS)
@@ -63,6 +63,9 @@ lint: env-test
 	@mkdir -p .venv/typed && ln -sfn ../.. .venv/typed/batchspool
 	cd .venv/typed && ../bin/mypy --config-file ../../pyproject.toml -m batchspool -m batchspool.__main__ \
 	    $(addprefix -p batchspool.,cli common consumer loader packing producers trainer)
+
+docs: env-test
+	$(BIN)/sphinx-build --fail-on-warning --quiet --fresh-env --conf-dir docs . out/site
 
 bench: env-bench
 	$(BIN)/python -m benchmarks $(call option,CORPUS,--corpus=) $(ARGS)

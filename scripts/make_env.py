@@ -16,8 +16,8 @@ VENV = ROOT / (".venv-lowest" if sys.argv[1:] == ["lowest"] else ".venv")
 
 
 def main(group: str) -> None:
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("batchspool needs Python 3.11 or later. Name one: make PYTHON=python3.12 ...")
+    if sys.version_info < (3, 14):  # noqa: UP036
+        sys.exit("batchspool needs Python 3.14 or later. Name one: make PYTHON=python3.14 ...")
     inputs = [ROOT / "pyproject.toml", *sorted((ROOT / "requirements").glob("*.txt"))]
     wanted = hashlib.sha256(b"".join([bytes(ROOT), *map(Path.read_bytes, inputs)])).hexdigest()
     created, installed = VENV / "created", VENV / f"installed-{group}"

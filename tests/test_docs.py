@@ -1,17 +1,23 @@
+import json
 import re
 import runpy
 import shlex
 import subprocess
+import sys
 
 import click
 import pytest
-from support import ROOT, file_of
+from support import ROOT, TESTS, config, file_of, ranks, rows_of
 
 from batchspool.cli import commands
-from batchspool.producers import load_config
+from batchspool.producers import load_config, load_provider
 from batchspool.producers.registry import resolve
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CONTRIBUTING.md",
+    *sorted({*ROOT.glob("docs/*.md")} - {ROOT / "docs/index.md"}),
+]
 
 
 def blocks(language):
@@ -60,9 +66,36 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall("^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
-    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()
+    assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
 
 
-def test_settings_page_matches_the_models():
-    script = runpy.run_path(ROOT / "scripts/write_settings.py")
+def test_diff_for_nanogpt_trains_on_each_row_once_across_a_resume(producer, command, tmp_path):
+    script = (TESTS / "nanogpt_loop.py").read_text().replace('"', "'")
+    for hunk in re.split("^@@.*\n", blocks("diff")[-1][1], flags=re.MULTILINE)[1:]:
+        before, after = (
+            "".join(
+                line[1:].removeprefix(" " * 8 * (" " * 20 in line))
+                for line in hunk.splitlines(True)
+                if line[0] in kinds
+            )
+            for kinds in (" -", " +")
+        )
+        assert script.count(f"\n{before}") == 1
+        script = script.replace(f"\n{before}", f"\n{after}")
+    (tmp_path / "train.py").write_text(script)
+    (tmp_path / "a.txt").write_text((ROOT / "LICENSE").read_text()[:200])
+    producer(source := config("causal_lm", corpus=tmp_path / "a.txt", tokenizer="bytes", val_fraction=0.3))
+    for stop_at in (2, 4):
+        for rank in [command(sys.executable, "train.py", stop_at, env=env) for env in ranks(2)]:
+            rank.succeeds()
+        (tmp_path / "last.pt").replace(tmp_path / "resume.pt")
+    steps = zip(*((tmp_path / f"{rank}.jsonl").read_text().splitlines() for rank in (0, 1)), strict=True)
+    wanted = rows_of(load_provider(source), 4)
+    assert [row for step in steps for batch in step for row in json.loads(batch)] == wanted["x"].tolist()
+    assert (wanted["y"] == -100).any()
+
+
+@pytest.mark.parametrize("name", ["settings", "api"])
+def test_generated_page_is_current(name):
+    script = runpy.run_path(ROOT / f"scripts/write_{name}.py")
     assert script["PAGE"].read_text() == script["page"]()

@@ -7,20 +7,15 @@ import io
 import lzma
 import os
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
+from compression import zstd
 from contextlib import contextmanager
 from functools import partial
 from typing import IO, Any, cast
 
 from ...common.errors import CorpusError
 from .contents import File
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 CHUNK_CHARS = 1 << 18
 HEAD_BYTES = 8192

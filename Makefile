@@ -50,7 +50,10 @@ status: env-run
 
 # Three workers even on two cores, since the tests spend a third of their time waiting.
 test: env-test
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: env-test
+	$(BIN)/pytest -n 3 --dist worksteal -m slow $(ARGS)
 
 test-lowest: env-lowest
 	.venv-lowest/bin/pytest -n 2 tests/formats tests/consumer/test_queue.py tests/faults/test_damage.py \

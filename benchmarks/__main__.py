@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from .harness import header
+from .harness import table
 
 SUITES = [
     "headline",
@@ -23,7 +23,7 @@ SUITES = [
     "recipes",
     "teacher",
     "students",
-    "gpu",
+    "training",
 ]
 
 
@@ -37,10 +37,11 @@ def main(suites, corpus):
         click.echo(f"\n## {name}\n\n{suite.__doc__}\n")
         rows = []
         for row in suite.run(corpus):
-            click.echo(row if rows else f"{header(row)}\n{row}")
-            rows.append(asdict(row))
+            click.echo("; ".join(filter(None, row.cells())), err=True)
+            rows.append(row)
+        click.echo(table(rows))
         Path("out/bench").mkdir(parents=True, exist_ok=True)
-        Path(f"out/bench/{name}.json").write_text(json.dumps(rows))
+        Path(f"out/bench/{name}.json").write_text(json.dumps([*map(asdict, rows)]))
 
 
 if __name__ == "__main__":

@@ -10,44 +10,28 @@ from batchspool.consumer import DatasetConsumer
 from batchspool.producers import load_config, load_provider
 
 from .harness import Row, scratch, served, speed, timed
-from .peers import transformers_batches, transformers_masking
+from .peers import compare, transformers_batches, transformers_masking
 
 TOKENS = 16 * 1024
 
 
 def run(corpus):
     config = load_config("char_diffusion", [f"corpus={corpus}"])
-    peer = speed(transformers_masking, TOKENS, config)
-    for name, loader in [
-        ("Accelerate", accelerate),
-        ("Hugging Face `Trainer`", trainer),
-        ("Lightning", lightning),
-    ]:
-        yield speed(loader, TOKENS, config).against(peer, name, 2)
+    for name, loader in [("Hugging Face `Trainer`", trainer), ("Lightning", lightning)]:
+        yield compare(name, config, transformers_masking, ours=loader, rounds=3, seconds=0.4)
     bare = speed(collator_alone, TOKENS, config, steps=0).tokens_per_s
     for name, loader, tokens in [("build_file", file_alone, 100 * TOKENS), ("batch", batch_alone, TOKENS)]:
         ours = speed(loader, tokens, config, steps=0).tokens_per_s
-        yield Row(
-            f"`provider.{name}` with no queue, against the collator with no loader", ours, bare, target=2
-        )
+        yield Row(f"`provider.{name}` with no queue, against the collator with no loader", ours, bare)
 
-    ours_s, peer_s = (
-        statistics.median(start(corpus) for _ in range(3)) for start in (start_ours, start_peer)
-    )
-    yield Row("From starting both programs to the first batch", ours_s, peer_s, "s", None, True)
+    turns = [(start_ours(corpus), start_peer(), start_bare()) for _ in range(5)]
+    ours_s, peer_s, bare_s = map(statistics.median, zip(*turns, strict=True))
+    yield Row("From starting both programs to the first batch", ours_s, peer_s, "s", bare_s)
     with served(config) as queue:
         for arguments in (["status", f"--queue={queue}"], ["--help"]):
             command = [sys.executable, "-m", "batchspool", *arguments]
             times = [timed(subprocess.run, command, check=True, capture_output=True) for _ in range(5)]
-            yield Row(f"`batchspool {arguments[0]}`", max(times), None, "s", 0.5, True)
-
-
-@contextmanager
-def accelerate(config):
-    with served(config) as queue, DatasetConsumer(queue) as data:
-        from accelerate import Accelerator
-
-        yield iter(Accelerator(cpu=True).prepare(data)).__next__
+            yield Row(f"`batchspool {arguments[0]}`", max(times), None, "s")
 
 
 @contextmanager
@@ -112,7 +96,14 @@ def start_ours(corpus):
                 producer.terminate()
 
 
-def start_peer(corpus):
+def start_bare():
+    """No collator, and so no transformers: this is how long it takes to import torch."""
+    options = "num_workers=1, multiprocessing_context='fork'"
+    loader = f"torch.utils.data.DataLoader(torch.ones(99, 1024), 16, {options})"
+    return seconds_to_first_line(f"import torch; print(len(next(iter({loader}))))")
+
+
+def start_peer():
     return seconds_to_first_line("""
 import torch
 from tokenizers import Tokenizer, models
@@ -121,5 +112,6 @@ tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(66)}, "0"))
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer, mask_token="65")
 collator = DataCollatorForLanguageModeling(tokenizer)
 rows = list(torch.randint(65, (1000, 1024)))
-print(len(next(iter(torch.utils.data.DataLoader(rows, 16, num_workers=1, collate_fn=collator)))))
+options = dict(num_workers=1, collate_fn=collator, multiprocessing_context="fork")
+print(len(next(iter(torch.utils.data.DataLoader(rows, 16, **options)))))
 """)

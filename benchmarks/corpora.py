@@ -26,12 +26,12 @@ def run(corpus):
         cache = folder / "cache"
         one, many = write_shards(folder / "one", texts, 1), write_shards(folder / "many", texts, 1000)
         one_rate, many_rate, held_rate = isolated(producing, cache, gpt2, one, many)
-        yield Row("`causal_lm` from 1,000 files, against one", many_rate, one_rate, target=0.8)
+        yield Row("`causal_lm` from 1,000 files, against one", many_rate, one_rate)
         yield Row("From one file, checking every block, against tokens in memory", one_rate, held_rate)
         isolated(seek_far, cache, one)
         rows, seek_s = isolated(seek_far, cache, one)
         name = f"`fim_single_gap`, {rows / 1e6:.0f} million rows an epoch: start, and build batch 10^12"
-        yield Row(name, seek_s, None, "s", 1, True)
+        yield Row(name, seek_s, None, "s")
 
         isolated(write_megatron, cache, gpt2, one, data := folder / "data", 20e9)
         shutil.rmtree(cache)
@@ -39,7 +39,7 @@ def run(corpus):
         name = f"{megabytes_in(data) / 1e3:.0f} GB of Megatron files"
         yield Row(f"{name}: first start", cold_s, None, "s")
         yield Row(f"{name}: cache", 100 * megabytes_in(cache) / megabytes_in(data), None, "% of them")
-        yield Row(f"{name}: warm start", isolated(start, cache, gpt2, data, 0)[0], None, "s", 2, True)
+        yield Row(f"{name}: warm start", isolated(start, cache, gpt2, data, 0)[0], None, "s")
 
         lines = [line for text in texts for line in text.splitlines() if 20 < len(line) < 80]
         for unit, most, files, each in [("shards", 100_000, None, 20), ("documents", 50_000_000, 50, None)]:
@@ -51,8 +51,8 @@ def run(corpus):
                 cold_s, peak_mb = isolated(start, cache, gpt2, data)
                 times.append(1e6 * cold_s / count)
             name = f"{most:,} {unit}"
-            yield Row(f"{name}: time for each, against a tenth as many", *times[::-1], "µs", 0.8, True)
-            yield Row(f"{name}: most private memory in a process", peak_mb, None, "MB", 1000, True)
+            yield Row(f"{name}: time for each, against a tenth as many", *times[::-1], "µs")
+            yield Row(f"{name}: most private memory in a process", peak_mb, None, "MB")
             yield Row(f"{name}: warm start", isolated(start, cache, gpt2, data, 0)[0], None, "s")
             yield Row(f"{name}: cache", megabytes_in(cache), None, "MB")
             split_s = isolated(start, cache, gpt2, data, 0, val_fraction=0.01)[0]

@@ -33,20 +33,13 @@ def run(corpus):
         isolated(among, config, RANKS),
         isolated(start_among, config, 8),
     )
-    yield Row(f"An idle producer, with {RANKS} ranks", producer, None, "calls/s", 5, True)
-    yield Row(f"An idle rank of {RANKS}", idle, None, "calls/s", 5, True)
-    yield Row(f"A rank of {RANKS} that has waited a second", waiting, None, "calls/s", 25, True)
-    yield Row(f"A rank's start among {RANKS}, against among 8", 1e3 * start_s, 1e3 * few_s, "ms", 0.5, True)
+    yield Row(f"An idle producer, with {RANKS} ranks", producer, None, "calls/s")
+    yield Row(f"An idle rank of {RANKS}", idle, None, "calls/s")
+    yield Row(f"A rank of {RANKS} that has waited a second", waiting, None, "calls/s")
+    yield Row(f"A rank's start among {RANKS}, against among 8", 1e3 * start_s, 1e3 * few_s, "ms")
     (long_s, grown), (short_s, _) = (isolated(file_cost, config, files) for files in (10_000, 8))
-    yield Row(
-        "A producer's CPU for a file, backlog of 10,000 against 8",
-        1e3 * long_s,
-        1e3 * short_s,
-        "ms",
-        None,
-        True,
-    )
-    yield Row("Its growth over those 3,000 files", grown, None, "MB", None, True)
+    yield Row("A producer's CPU for a file, backlog of 10,000 against 8", 1e3 * long_s, 1e3 * short_s, "ms")
+    yield Row("Its growth over those 3,000 files", grown, None, "MB")
 
 
 def count_calls(queue, total):

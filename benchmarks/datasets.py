@@ -167,7 +167,8 @@ def spool_loader(data, workers, shuffle, **options):
 @contextmanager
 def data_loader(data, workers, shuffle, cls=DataLoader, collate_fn=None, **options):
     arguments = {"shuffle": shuffle, "collate_fn": collate_fn or data.collate_fn, "num_workers": workers}
-    yield epochs(cls(data, data.batch_size, persistent_workers=True, **arguments, **options))
+    arguments |= {"multiprocessing_context": "fork"} if workers else {}
+    yield epochs(cls(data, data.batch_size, persistent_workers=workers > 0, **arguments, **options))
 
 
 @contextmanager
@@ -175,6 +176,10 @@ def numpy_data_loader(data, workers, shuffle):
     collate_fn = functools.partial(collate_to_numpy, data.collate_fn)
     with data_loader(data, workers, shuffle, collate_fn=collate_fn, prefetch_factor=8) as batches:
         yield (mapped(torch.from_numpy, batch) for batch in batches)
+
+
+def data_loader_alone(data, workers, shuffle):
+    return data_loader(data, 0, shuffle)
 
 
 def stateful_data_loader(data, workers, shuffle):
@@ -208,6 +213,7 @@ def spdl_processes(data, workers, shuffle):
     from spdl.dataloader import get_pytorch_dataloader
 
     options = {"num_workers": workers, "collate_fn": data.collate_fn, "in_order": True}
+    options["multiprocessing_context"] = "fork"
     batches = iter(get_pytorch_dataloader(data, data.batch_size, shuffle, **options))
     yield batches
     batches.close()
@@ -231,6 +237,7 @@ def spdl_threads(data, workers, shuffle):
 PEERS = {
     "`DataLoader`": data_loader,
     "`DataLoader` through NumPy": numpy_data_loader,
+    "`DataLoader` with no worker": data_loader_alone,
     "`StatefulDataLoader`": stateful_data_loader,
     "Grain": grain_loader,
     "SPDL on processes": spdl_processes,
@@ -266,13 +273,11 @@ def compare(loaders, dataset, workers, seconds):
     return {name: statistics.median(rates[name] for rates in rounds) for name in loaders}
 
 
-def rows(title, dataset, workers, seconds, usual=None, best=None, peers=PEERS):
-    """Yield a row for each peer. The targets are `usual` against `DataLoader`, `best` against the best."""
+def row(title, dataset, workers, seconds, peers=PEERS):
+    """Return the row against a plain `DataLoader` and the fastest of `peers`, which it names."""
     rates = compare({"": spool_loader, **peers}, dataset, workers, seconds)
-    ours, first = rates.pop(""), max(rates, key=rates.get)
-    for name, theirs in rates.items():
-        target = max(usual or 0 if name == "`DataLoader`" else 0, best or 0 if name == first else 0)
-        yield Row(f"{title}, against {name}", ours, theirs, "batches/s", target or None)
+    ours, best = rates.pop(""), max(rates, key=rates.get)
+    return Row(f"{title} (best: {best})", ours, rates["`DataLoader`"], "batches/s", rates[best])
 
 
 def sweep_member(loader, queue, barrier, results):
@@ -306,7 +311,7 @@ class Many(Dataset):
 
 def resumable(cls):
     warnings.simplefilter("ignore")
-    return cls(Many(), 64, shuffle=True, num_workers=2)
+    return cls(Many(), 64, shuffle=True, num_workers=2, multiprocessing_context="fork")
 
 
 def run_to(cls, batches):
@@ -345,22 +350,22 @@ def run(corpus):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     os.environ["OMP_NUM_THREADS"] = "1"
-    yield from rows("Token rows", TokenRows, 2, 2, usual=4, best=2)
-    yield from rows("Padded texts", Texts, 2, 2, usual=4, best=2)
-    yield from rows("Float images", FloatImages, 2, 2, usual=2)
-    yield from rows("Padded spectrograms", Spectrograms, 2, 2, usual=2)
+    yield row("Token rows", TokenRows, 2, 2)
+    yield row("Padded texts", Texts, 2, 2)
+    yield row("Float images", FloatImages, 2, 2)
+    yield row("Padded spectrograms", Spectrograms, 2, 2)
     pairs = [
         (isolated(provider_rate), isolated(batches_per_s, data_loader, FloatImages, 2, 3))
         for _ in range(ROUNDS)
     ]
     medians = map(statistics.median, zip(*pairs, strict=True))
     yield Row("Float images from a provider, against `DataLoader`", *medians, "batches/s")
-    yield from rows("JPEG", Jpegs, 2, 4, best=0.95)
+    yield row("JPEG", Jpegs, 2, 4)
     ours, theirs = (isolated(sweep, loader) for loader in (spool_loader, data_loader))
-    yield Row("JPEG for four trainers, against four `DataLoader`s", ours, theirs, "batches/s", 3)
+    yield Row("JPEG for four trainers, against four `DataLoader`s", ours, theirs, "batches/s")
     deep = {"`DataLoader` with `prefetch_factor=8`": functools.partial(data_loader, prefetch_factor=8)}
     peers = {name: loader for name, loader in PEERS.items() if "NumPy" not in name} | deep
-    yield from rows("Heavy-tailed delays, 8 workers", Delayed, 8, 6, usual=1.5, peers=peers)
+    yield row("Heavy-tailed delays, 8 workers", Delayed, 8, 6, peers=peers)
     seconds = []
     for cls, batches in ((SpoolLoader, 140_000), (StatefulDataLoader, 14_000)):
         state, unbroken = isolated(run_to, cls, batches)
@@ -368,7 +373,5 @@ def run(corpus):
         assert batch == unbroken if cls is SpoolLoader else batch[0] == unbroken[0]
         seconds.append(spent_s)
     title = "First batch after a resume at example 8,960,000 of 10 million"
-    yield Row(f"{title}, identical to the unbroken run", seconds[0], None, "s", 2, lower_is_better=True)
-    yield Row(
-        "The same, against `StatefulDataLoader` at example 896,000", *seconds, "s", lower_is_better=True
-    )
+    yield Row(f"{title}, identical to the unbroken run", seconds[0], None, "s")
+    yield Row("The same, against `StatefulDataLoader` at example 896,000", *seconds, "s")

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from batchspool.producers import load_provider
 
+from .peers import loader_options
+
 
 class NextTokens(Dataset):
     def __init__(self, provider):
@@ -100,11 +102,11 @@ class ReadyRows(Dataset):
 
 
 @contextmanager
-def per_example(config):
+def per_example(config, workers):
     provider = load_provider(config)
     dataset = {"fim": Gaps, "causal_lm": NextTokens, "byte_words": Words}.get(
         config.stream["provider"], ReadyRows
     )(provider)
     sampler = RandomSampler(dataset, replacement=True, num_samples=10**12)  # Spares it a list of rows.
-    options = {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"}
+    options = loader_options(workers)
     yield iter(DataLoader(dataset, provider.config.batch_size, sampler=sampler, **options)).__next__

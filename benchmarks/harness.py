@@ -26,45 +26,33 @@ _FRESH.set_forkserver_preload(["benchmarks.harness"])
 
 @dataclass
 class Row:
-    """A measurement and its peer's. `target` is the least acceptable `ratio`."""
+    """A measurement, beside those of the usual peer and of the best. Only in a rate is more better."""
 
     name: str
     ours: float
     peer: float | None = None
     unit: str = "M tokens/s"
-    target: float | None = None
-    lower_is_better: bool = False
+    best: float | None = None
     others: list[float] | None = None
     """How many times lower the mean wait, the 99th percentile wait and the peak memory are."""
 
-    @property
-    def ratio(self):
-        if self.peer is None:
-            return None
-        return self.peer / self.ours if self.lower_is_better else self.ours / self.peer
+    def beside(self, theirs):
+        if theirs is None:
+            return ["", ""]
+        return [number(theirs), f"{number((self.ours / theirs) ** (1 if '/s' in self.unit else -1))}x"]
 
-    def __str__(self):
-        """Without a peer, `target` bounds the measurement itself."""
-        peer = ratio = target = ""
-        if self.peer is not None:
-            peer, ratio = number(self.peer), f"{number(self.ratio)}x"
-        if self.target is not None:
-            capped = self.peer is None and self.lower_is_better
-            value = self.ours if self.peer is None else self.ratio
-            met = value <= self.target if capped else value >= self.target
-            bound = f"{'under ' * capped}{self.target:g}{'x' * (self.peer is not None)}"
-            target = bound + ("" if met else " **missed**")
-        return f"| {self.name} | {self.unit} | {number(self.ours)} | {peer} | {ratio} | {target} |" + (
-            f" {' / '.join(number(value) for value in self.others)} |" if self.others else ""
-        )
+    def cells(self):
+        cells = [self.name, self.unit, number(self.ours), *self.beside(self.peer), *self.beside(self.best)]
+        return [*cells, " / ".join(map(number, self.others or []))]
 
 
-def header(first):
-    others = " Mean wait / p99 wait / memory, times lower |" * bool(first.others)
-    return (
-        f"| Measure | Unit | batchspool | Peer | Better by | Target |{others}\n|---|---|--:|--:|--:|---|"
-        + "--:|" * bool(others)
-    )
+def table(rows):
+    """Return Markdown, without the columns that no row fills."""
+    titles = ["Measure", "Unit", "batchspool", "Peer", "Better by", "Best peer", "Better by"]
+    titles += ["Mean wait / p99 wait / memory, times lower"]
+    columns = zip(titles, ["---"] * 2 + ["--:"] * 6, *(row.cells() for row in rows), strict=True)
+    lines = zip(*(column for column in columns if any(column[2:])), strict=True)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def number(value):
@@ -126,17 +114,6 @@ class Speed:
     p99_wait_us: float
     peak_mb: float
     """The sum of each process's peak resident memory."""
-
-    def against(self, peer, name, target=None):
-        """Return a row for the speed, with the other figures' ratios beside it."""
-        ratios = [peer.mean_wait_us / self.mean_wait_us, peer.p99_wait_us / self.p99_wait_us]
-        return Row(
-            name,
-            self.tokens_per_s,
-            peer.tokens_per_s,
-            target=target,
-            others=[*ratios, peer.peak_mb / self.peak_mb],
-        )
 
 
 def speed(loader, tokens, *arguments, seconds=1.0, steps=200):

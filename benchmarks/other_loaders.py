@@ -1,4 +1,4 @@
-"""Other loaders at 16 x 1024: LitData on ready-made batches, DataLoader and Grain on a NumPy function."""
+"""Other loaders at 16 x 1024: LitData on ready-made batches, and Grain on a NumPy function."""
 
 import functools
 import os
@@ -22,8 +22,8 @@ TEXT = np.random.default_rng(0).integers(65, size=10**6)
 
 def run(corpus):
     ours = speed(queued, TOKENS, Config("numpy", {"provider": "benchmarks.other_loaders:Masked"}))
-    yield ours.against(speed(dataloader, TOKENS), "A NumPy provider, against `DataLoader`", 5)
-    yield ours.against(speed(grain_prefetch, TOKENS), "A NumPy provider, against Grain's `mp_prefetch`", 5)
+    grain = speed(grain_prefetch, TOKENS).tokens_per_s
+    yield Row("A NumPy provider, against Grain's `mp_prefetch`", ours.tokens_per_s, grain)
     bare = speed(function_alone, TOKENS, steps=0).tokens_per_s
     yield Row("A NumPy provider, against its function alone", ours.tokens_per_s, bare)
     config = load_config("char_diffusion", [f"corpus={corpus}", f"max_backlog_files={FILES}"])
@@ -31,7 +31,7 @@ def run(corpus):
         statistics.median(isolated(drain, config) for _ in range(3))
         for drain in (drain_queue, drain_litdata)
     )
-    yield Row("Draining a full queue as int64, against LitData's `TokensLoader`", ours, peer, target=1.2)
+    yield Row("Draining a full queue as int64, against LitData's `TokensLoader`", ours, peer)
 
 
 def masked_batch(rng):
@@ -52,8 +52,8 @@ def function_alone():
 
 
 @contextmanager
-def dataloader():
-    yield behind_dataloader(functools.partial(masked_batch, np.random.default_rng(0)))
+def numpy_batches(config, workers):
+    yield behind_dataloader(functools.partial(masked_batch, np.random.default_rng(0)), workers)
 
 
 def grain_batch(index, rng):

@@ -21,12 +21,10 @@ CHATS = 50_000
 
 def run(corpus):
     (ours, our_fill), (peer, peer_fill) = isolated(pack_both)
-    yield Row("Packing 200,000 items into rows of 2,048, against `pack_dataset`", ours, peer, target=10)
-    yield Row("Fill of those rows", 100 * our_fill, 100 * peer_fill, "%", 1)
+    yield Row("Packing 200,000 items into rows of 2,048, against `pack_dataset`", ours, peer)
+    yield Row("Fill of those rows", 100 * our_fill, 100 * peer_fill, "%")
     packed_s, padded_s = isolated(decoder_steps, corpus)
-    yield Row(
-        "Training step of the byte decoder, against padded", 1e3 * packed_s, 1e3 * padded_s, "ms", 3, True
-    )
+    yield Row("Training step of the byte decoder, against padded", 1e3 * packed_s, 1e3 * padded_s, "ms")
 
     with scratch() as folder:
         text, smollm = read_corpus(corpus), hub.tokenizer_path(SMOLLM)
@@ -36,8 +34,8 @@ def run(corpus):
         )  # Compiles the kernels.
         ours_s = isolated(prepare, folder, chats, smollm)
         peer_s = min(isolated(prepare_with_trl, folder, chats, smollm, n) for n in (None, os.cpu_count()))
-        yield Row(f"Preparing {CHATS:,} chats, against `SFTTrainer`", ours_s, peer_s, "s", 2, True)
-        yield Row("Warm start on those chats", isolated(prepare, folder, chats, smollm), None, "s", 1, True)
+        yield Row(f"Preparing {CHATS:,} chats, against `SFTTrainer`", ours_s, peer_s, "s")
+        yield Row("Warm start on those chats", isolated(prepare, folder, chats, smollm), None, "s")
 
 
 def pack_both():

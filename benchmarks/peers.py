@@ -1,5 +1,7 @@
-"""What people use instead, set up as well as their docs allow."""
+"""What people use instead: the usual set-up, and the best that we can build from a `DataLoader`."""
 
+import itertools
+import statistics
 from contextlib import contextmanager
 
 import numpy as np
@@ -7,6 +9,26 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchspool.producers import load_provider
+
+from .harness import Row, queued, speed
+
+
+def compare(name, config, usual, tokens=16 * 1024, *, ours=queued, rounds=1, **timing):
+    """Return the row for a stream against `usual` and `same_chunks`, each with a worker or with none."""
+    setups = [(ours,), (usual, 1), (same_chunks, 1), (usual, 0), (same_chunks, 0)]
+    turns = [
+        [
+            speed(loader, tokens, config, *workers, **timing | ({"steps": 0} if n > 1 else {}))
+            for n, (loader, *workers) in enumerate(setups)
+        ]
+        for _ in range(rounds)
+    ]
+    own, *rates = (statistics.median(s.tokens_per_s for s in row) for row in zip(*turns, strict=True))
+    others = [
+        statistics.median(getattr(peer, key) / getattr(mine, key) for mine, peer, *_ in turns)
+        for key in ("mean_wait_us", "p99_wait_us", "peak_mb")
+    ]
+    return Row(name, own, max(rates[::2]), best=max(rates), others=others)
 
 
 class Endless(IterableDataset):
@@ -18,10 +40,31 @@ class Endless(IterableDataset):
             yield self.make_batch()
 
 
-def behind_dataloader(make_batch):
-    """One worker that hands over whole batches, which is far faster than collating examples."""
-    options = {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"}
-    return iter(DataLoader(Endless(make_batch), batch_size=None, **options)).__next__
+def loader_options(workers):
+    torch.set_num_threads(1)  # Or its pool would spin on the worker's core.
+    return {"num_workers": 1, "prefetch_factor": 4, "multiprocessing_context": "fork"} if workers else {}
+
+
+def behind_dataloader(make_batch, workers=1):
+    """Whole batches are handed over, which is far faster than collating examples."""
+    return iter(DataLoader(Endless(make_batch), batch_size=None, **loader_options(workers))).__next__
+
+
+@contextmanager
+def same_chunks(config, workers):
+    """Our own function makes a file's worth of narrow rows, and the trainer cuts and widens them."""
+    provider, numbers = load_provider(config), itertools.count(1)
+    provider.build_file("train", 0)
+    next_chunk = behind_dataloader(lambda: provider.build_file("train", next(numbers)), workers)
+    size, fields = provider.config.batch_size, provider.fields
+
+    def batches():
+        while chunk := next_chunk():
+            columns = [(field.name, chunk[field.name].split(size), field.dtype) for field in fields]
+            for n in range(provider.file_batches):
+                yield {name: parts[n].to(dtype) for name, parts, dtype in columns}
+
+    yield batches().__next__
 
 
 def transformers_batches(config):
@@ -52,5 +95,5 @@ def transformers_batches(config):
 
 
 @contextmanager
-def transformers_masking(config):
-    yield behind_dataloader(transformers_batches(config))
+def transformers_masking(config, workers):
+    yield behind_dataloader(transformers_batches(config), workers)

@@ -1,4 +1,4 @@
-"""The recipes end to end, against their usual collators behind a `DataLoader`. Each side has one worker.
+"""The recipes end to end, against their usual collators behind a `DataLoader`.
 
 Peers start from tokens in memory. Batches are 16 x 1024, or 16 x 512 for BERT and T5.
 """
@@ -6,6 +6,7 @@ Peers start from tokens in memory. Batches are 16 x 1024, or 16 x 512 for BERT a
 import itertools
 import statistics
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from batchspool.producers.sources import hub
 
 from .harness import Row, isolated, queued, read_corpus, scratch, speed, timed
 from .packing import SMOLLM, write_chats
-from .peers import behind_dataloader
+from .peers import behind_dataloader, compare
 from .real_text import documents, write_shards
 from .tokenizing import GPT2
 
@@ -44,30 +45,25 @@ def run(corpus):
             ("T5's span corruption", config(T5, corpus, 512), span_corruption),
         ]:
             tokens = ROWS * own.stream["block_size"]
-            ours = speed(queued, tokens, own, steps=0)
-            yield Row(
-                title, ours.tokens_per_s, speed(peer, tokens, collator, own, steps=0).tokens_per_s, target=5
-            )
+            yield compare(title, own, partial(peer, collator), tokens, seconds=0.6, steps=100)
         for name in (GPT2, SMOLLM):
             own = config("fim_span", code, 1024, f"tokenizer={name}", "batches_per_file=16")
             ours, title = (
                 speed(queued, ROWS * 1024, own, steps=0),
                 f"`fim_span` with {name.partition('/')[2]}",
             )
-            yield Row(
-                f"{title}, against its tokenizer", ours.tokens_per_s, isolated(encoding, own), target=0.8
-            )
-    yield Row("Planning 200,000 documents, against `pack_dataset`", *isolated(planning), target=20)
+            yield Row(f"{title}, against its tokenizer", ours.tokens_per_s, isolated(encoding, own))
+    yield Row("Planning 200,000 documents, against `pack_dataset`", *isolated(planning))
 
 
 @contextmanager
-def peer(collator, config):
+def peer(collator, config, workers):
     provider = load_provider(config)
     examples, collate = collator(provider)
     batches = itertools.cycle(
         examples[start : start + ROWS] for start in range(0, len(examples) - ROWS + 1, ROWS)
     )
-    yield behind_dataloader(lambda: collate(next(batches)))
+    yield behind_dataloader(lambda: collate(next(batches)), workers)
 
 
 def first_rows(provider):

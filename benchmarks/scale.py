@@ -29,23 +29,16 @@ class Sleepy(CharDiffusion):
 def run(corpus):
     config = load_config("char_diffusion", [f"corpus={corpus}"])
     near, far = isolated(resume_times, config)
-    yield Row("Resume at batch 10^9, against batch 0", 1e3 * far, 1e3 * near, "ms", None, True)
-    steer_s, build_s = isolated(steer_times, config)
-    yield Row(
-        "First batch after `steer`, against one file's build",
-        1e3 * steer_s,
-        1e3 * build_s,
-        "ms",
-        None,
-        True,
-    )
+    yield Row("Resume at batch 10^9, against batch 0", 1e3 * far, 1e3 * near, "ms")
+    for state, pause_s in (("idle", 1), ("busy", 0)):
+        steer_s, build_s = isolated(steer_times, config, pause_s)
+        name = f"First batch after `steer`, producer {state}, against one file's build"
+        yield Row(name, 1e3 * steer_s, 1e3 * build_s, "ms")
     (one, _), (eight, twice) = isolated(sleepy_workers, config, 1), isolated(sleepy_workers, config, 8)
-    yield Row("8 workers that sleep 200 ms a file, against 1", eight, one, "files/s", 7)
-    yield Row("Files that those 8 build twice", 100 * twice, None, "%", 2, True)
-    yield Row(
-        "Bytes that 8 ranks read in all", isolated(read_by_ranks, config), None, "x the stream", 2, True
-    )
-    yield Row("Consumers on one queue, all batches right", isolated(crowd, config), None, "consumers", 64)
+    yield Row("8 workers that sleep 200 ms a file, against 1", eight, one, "files/s")
+    yield Row("Files that those 8 build twice", 100 * twice, None, "%")
+    yield Row("Bytes that 8 ranks read in all", isolated(read_by_ranks, config), None, "x the stream")
+    yield Row("Consumers on one queue, all batches right", isolated(crowd, config), None, "consumers")
 
 
 def resume_times(config):
@@ -63,8 +56,8 @@ def resume_times(config):
     return statistics.median(times[1::2]), statistics.median(times[::2])
 
 
-def steer_times(config):
-    """With a provider that takes 200 ms a file, and a trainer that it keeps up with."""
+def steer_times(config, pause_s):
+    """With a provider that takes 200 ms a file, and a trainer that pauses this long, or nearly."""
     global builds
     builds = FORK.Array("i", 1000)
     stages = [{"type": "random", "max_masked_ratio": n / 10} for n in range(1, 9)]
@@ -74,7 +67,7 @@ def steer_times(config):
     with served(config) as queue, DatasetConsumer(queue) as data:
         data.get_batch()
         for stage in range(1, 8):
-            time.sleep(1)
+            time.sleep(pause_s + 0.025 * stage)
             times.append(timed(lambda stage=stage: data.steer({"stage": stage}) or data.get_batch()))
     provider = load_provider(config)
     return statistics.median(times), min(timed(provider.build_file, "train", 0) for _ in range(3))

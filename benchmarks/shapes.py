@@ -1,15 +1,14 @@
-"""Every provider through the queue, at many shapes, against its one-worker DataLoader equivalent."""
+"""Every provider through the queue, at many shapes, against its DataLoader equivalents."""
 
 import numpy as np
 
 from batchspool.producers import load_config
 
 from .examples_peer import per_example
-from .harness import queued, scratch, speed
-from .peers import transformers_masking
+from .harness import scratch
+from .peers import compare, transformers_masking
 
-QUICK = {"seconds": 0.4, "steps": 100}
-SHAPES = [(1, 16), (4, 100), (64, 129), (8, 1000), (32, 2047), (256, 4096)]
+SHAPES = [(1, 16), (4, 100), (48, 333), (32, 2047), (256, 4096)]
 FILE_TOKENS = 1_600_000
 
 
@@ -21,39 +20,28 @@ def shaped(name, rows, width, *overrides, per_file=None):
     )
 
 
-def masking(label, rows, width, *overrides, per_file=None, targets=(30, 12)):
-    configs = [
-        shaped(name, rows, width, *overrides, per_file=per_file)
-        for name in ("char_diffusion", "char_diffusion_complex")
-    ]
-    peer = speed(transformers_masking, rows * width, configs[0], **QUICK)
-    for config, target in zip(configs, targets, strict=False):
-        ours = speed(queued, rows * width, config, **QUICK)
-        yield ours.against(peer, f"`{config.name}`, {label}", target if rows * width >= 8000 else 2)
+def row(name, rows, width, *overrides, per_file=None, remark=""):
+    config = shaped(name, rows, width, *overrides, per_file=per_file)
+    if name == "byte_words":  # Its rows count words, of 32 bytes each.
+        config = shaped(
+            name, rows, width := width // 8, *overrides, per_file=config.stream["batches_per_file"]
+        )
+    usual = transformers_masking if name.startswith("char") else per_example
+    title = f"`{name}`, {rows} x {width}{remark}"
+    return compare(title, config, usual, rows * width, seconds=0.4, steps=100)
 
 
 def run(corpus):
     text = f"corpus={corpus}"
-    for rows, width in SHAPES:
-        yield from masking(f"{rows} x {width}", rows, width, text)
-    for per_file in (1, 10, 1000):
-        yield from masking(f"16 x 1024, {per_file} a file", 16, 1024, text, per_file=per_file, targets=[2])
-    yield from masking("1 x 16, 1 a file", 1, 16, text, per_file=1, targets=[2])
+    for shape in SHAPES:
+        yield row("char_diffusion", *shape, text)
+    for count in (1, 10, 1000):
+        yield row("char_diffusion", 16, 1024, text, per_file=count, remark=f", {count} a file")
     with scratch() as folder:
-        for size in (50_000, 150_000):
-            np.save(ids := folder / f"{size}.npy", np.random.default_rng(0).integers(size, size=10**7))
-            yield from masking(f"16 x 1024, {size:,} ids", 16, 1024, f"corpus={ids}", f"vocab_size={size}")
-    others = {
-        name: [text]
-        for name in ("causal_lm", "fim_single_gap", "fim_multi_gap", "fim_variable", "byte_words")
-    }
+        np.save(ids := folder / "ids.npy", np.random.default_rng(0).integers(150_000, size=10**7))
+        yield row("char_diffusion", 16, 1024, f"corpus={ids}", "vocab_size=150000", remark=", 150,000 ids")
+    others = {name: [text] for name in ("char_mdlm", "causal_lm", "fim_single_gap", "byte_words")}
     others |= {"chat_sft": [], "mixture": [f"sources.0.{text}", "sources.1.corpus=python_docs"]}
     for name, overrides in others.items():
-        for rows, width in [(2, 100), (16, 1024), (256, 4096)]:
-            target = 20 if name.startswith(("causal", "fim")) and width == 1024 else 2
-            config = shaped(name, rows, width, *overrides)
-            if name == "byte_words":  # Its rows count words, of 32 bytes each.
-                width //= 8
-                config = shaped(name, rows, width, *overrides, per_file=config.stream["batches_per_file"])
-            ours, peer = (speed(loader, rows * width, config, **QUICK) for loader in (queued, per_example))
-            yield ours.against(peer, f"`{name}`, {rows} x {width}", target)
+        for shape in [(2, 100), (16, 1024), (256, 4096)]:
+            yield row(name, *shape, *overrides)

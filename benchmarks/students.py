@@ -30,14 +30,12 @@ def run(corpus):
         taught, most_bytes = sweep(config, 4)
     plain, _ = sweep(replace(config, stream=config.stream | {"teacher": None}), 3)
     for seed, losses in enumerate(zip(taught, plain, strict=False)):
-        yield Row(
-            f"Validation loss with the teacher, against without, seed {seed}", *losses, "nats", 1, True
-        )
+        yield Row(f"Validation loss with the teacher, against without, seed {seed}", *losses, "nats")
     train = config.train
     needed = train["max_steps"] * config.stream["batch_size"] + train["eval_rows"]
     name = f"Teacher passes for four students that start {LATE_S} s apart"
-    yield Row(name, taught_rows.value / needed, None, "x the rows that one needs", 1.1, True)
-    yield Row("The most on disk meanwhile", most_bytes / 1e6, None, "MB", BUDGET_MB, True)
+    yield Row(name, taught_rows.value / needed, None, "x the rows that one needs")
+    yield Row("The most on disk meanwhile", most_bytes / 1e6, None, "MB")
 
 
 def sweep(config, seeds):

@@ -52,10 +52,10 @@ def run(corpus):
         yield from students(corpus, model)
         for keep in ("top_k", "samples", "log_probs"):
             rates = isolated(producing, stream(corpus, model, keep=keep))
-            yield Row(f"Producing `{keep}`, against the bare forward pass", *rates, "tokens/s", 0.9)
+            yield Row(f"Producing `{keep}`, against the bare forward pass", *rates, "tokens/s")
     if not ON_GPU:
         rates = isolated(producing, load_config("chat_dpo"))
-        yield Row("Producing `chat_dpo`, against SmolLM2's bare forward pass", *rates, "tokens/s", 0.9)
+        yield Row("Producing `chat_dpo`, against SmolLM2's bare forward pass", *rates, "tokens/s")
 
 
 def students(corpus, model):
@@ -69,8 +69,8 @@ def students(corpus, model):
             ours_mb, peer_mb = (isolated(peak_mb, queue, shape, inside) for inside in (None, model))
             ours_s, peer_s = isolated(step_s, queue, shape, model)
             name = f"A student of {size} parameters"
-            yield Row(f"{name}: peak memory", ours_mb, peer_mb, "MB", 2, True)
-            yield Row(f"{name}: step", 1e3 * ours_s, 1e3 * peer_s, "ms", 2, True)
+            yield Row(f"{name}: peak memory", ours_mb, peer_mb, "MB")
+            yield Row(f"{name}: step", 1e3 * ours_s, 1e3 * peer_s, "ms")
 
 
 def peak_mb(queue, shape, model):

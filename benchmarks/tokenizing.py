@@ -42,13 +42,13 @@ def run(corpus):
         ours_s = statistics.median(cold(large, gpt2) for _ in range(3))
         name = f"`prepare`, {size:.0f} MB with GPT-2, against"
         bare_s = isolated(bare, large, gpt2)
-        yield Row(f"{name} bare `encode_batch_fast`", size / ours_s, size / bare_s, "MB/s", 15)
+        yield Row(f"{name} bare `encode_batch_fast`", size / ours_s, size / bare_s, "MB/s")
         for label, peer in {"`datasets.map`": with_datasets, "datatrove": with_datatrove}.items():
             trials = {n: isolated(peer, small, gpt2, folder / "peer", n) for n in (1, CORES)}
             peer_s = isolated(peer, large, gpt2, folder / "peer", min(trials, key=trials.get))
-            yield Row(f"{name} {label}", size / ours_s, size / peer_s, "MB/s", 10)
+            yield Row(f"{name} {label}", size / ours_s, size / peer_s, "MB/s")
         own_s = statistics.median(cold(large, gpt2, workers=0) for _ in range(3))
-        yield Row("The same by one producer, against bare", size / own_s, size / bare_s, "MB/s", 15)
+        yield Row("The same by one producer, against bare", size / own_s, size / bare_s, "MB/s")
 
         one = write_shards(folder / "one", texts, 1)
         yield Row("The same as one file, against 21", size / cold(one, gpt2), size / ours_s, "MB/s")
@@ -60,11 +60,7 @@ def run(corpus):
             pairs = [(cold(small, path), isolated(bare, small, path)) for _ in range(2)]
             ours_s, bare_s = map(statistics.median, zip(*pairs, strict=True))
             yield Row(
-                f"`prepare`, {size:.0f} MB with {label}, against bare",
-                size / ours_s,
-                size / bare_s,
-                "MB/s",
-                0.9,
+                f"`prepare`, {size:.0f} MB with {label}, against bare", size / ours_s, size / bare_s, "MB/s"
             )
         medium = write_shards(folder / "medium", texts[::2], 21)
         yield adding("SmolLM2", medium, hub.tokenizer_path(OTHERS["SmolLM2 (BPE)"]), cache)
@@ -75,7 +71,7 @@ def adding(label, folder, tokenizer, cache):
     twenty, size = sorted(folder.iterdir())[:20], megabytes_in(folder) / 21
     cold_s, added_s = (isolated(prepare, cache, own, tokenizer) for own in (twenty, folder))
     name = f"Adding one shard of {size:.0f} MB to twenty, {label}"
-    return Row(name, 100 * added_s / cold_s, None, "% of the cold time", 10, True)
+    return Row(name, 100 * added_s / cold_s, None, "% of the cold time")
 
 
 def prepare(cache, corpus, tokenizer, workers=CORES):

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
@@ -27,16 +27,13 @@ class Settings(BaseModel):
         return values
 
 
-S = TypeVar("S", bound=Settings)
-
-
 def suggest(word: str, known: list[str]) -> str:
     """Return a sentence that offers the nearest known word, or else all of them."""
     nearest = difflib.get_close_matches(str(word), known, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(known)}."
 
 
-def validate(
+def validate[S: Settings](
     model: type[S],
     values: Mapping[str, Any],
     *,

@@ -9,9 +9,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
-
-P = TypeVar("P", str, Path)
+from typing import IO, Any
 
 INDEX = "index.pkl"
 """In each prepared corpus. Whoever has the corpus open holds a shared lock on it."""
@@ -45,7 +43,7 @@ def remove(path: str | Path) -> None:
 
 
 @contextmanager
-def replacing(path: P, draft: P, *, durable: bool = False) -> Iterator[P]:
+def replacing[P: (str, Path)](path: P, draft: P, *, durable: bool = False) -> Iterator[P]:
     """Let the block fill `draft`, a file or a folder, and then rename it to `path`.
 
     So `path` appears whole or not at all, and a killed writer leaves at most a draft. Both must be on one

@@ -1,17 +1,16 @@
 """How kernels are compiled, and the random bits that they expand from a row's key."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
 
-F = TypeVar("F", bound=Callable[..., Any])
 Ints = NDArray[np.signedinteger[Any]]
 
 
-def kernel(function: F) -> F:
+def kernel[F: Callable[..., Any]](function: F) -> F:
     """Compile on first use: single-threaded, cached on disk, and without the GIL, so heartbeats go on."""
     return cast(F, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,8 +14,6 @@ from ..common.protocol.cursors import Share
 from ..common.protocol.directory import check_split
 from .device import Batch
 from .state import check_index
-
-T = TypeVar("T")
 
 FILLER = "is_filler"
 EVAL_BATCHES = 50
@@ -103,7 +101,7 @@ def mark_whole(batch: Any, real: int | None, is_even: bool, meta: Meta) -> Any:
     return batch | {FILLER: marked[FILLER]}
 
 
-class Loader(Generic[T]):
+class Loader[T]:
     """What frameworks take for a data loader: each iteration calls `start`."""
 
     def __init__(self, start: Callable[[], Iterator[T]], **attributes: Any) -> None:
@@ -114,7 +112,7 @@ class Loader(Generic[T]):
         return self._start()
 
 
-class SizedLoader(Loader[T]):
+class SizedLoader[T](Loader[T]):
     """One with the attribute `length`."""
 
     length: int

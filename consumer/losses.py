@@ -243,7 +243,7 @@ def _summarize(
             f"the batch has the id {largest:,}, and the model has only {logits.shape[-1]:,} logits. It "
             "must have the stream's vocabulary."
         )
-    picked, rest = _Summary.apply(logits.flatten(0, -2), slots, ids, apart, scale)  # type: ignore[no-untyped-call]
+    picked, rest = _Summary.apply(logits.flatten(0, -2), slots, ids, apart, scale)
     return picked, rest
 
 

@@ -1,4 +1,4 @@
-"""Sphinx's settings for `make docs`. The source is the repository's root, so links work there and in the site."""
+"""Sphinx's settings for `make docs`. The source is the repository's root, so links work there too."""
 
 project = "batchspool"
 extensions = ["myst_parser"]

@@ -30,7 +30,8 @@ class Bigram(lightning.LightningModule):
             nn.functional.cross_entropy(logits, labels, reduction="sum"),
             int((labels != -100).sum()),
         )
-        self.log("val_loss", total / max(count, 1), batch_size=count, prog_bar=True, sync_dist=True)
+        # A float, since Lightning would round an integer's mean over the ranks down.
+        self.log("val_loss", total / max(count, 1), batch_size=float(count), prog_bar=True, sync_dist=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)

@@ -35,7 +35,8 @@ from ..producers.serving.supervisor import MAX_DEATHS, Source, end_with, supervi
 STANDBY_S = 0.05
 _OWNER = ".owner"
 _FRESH = """
-import sys
+import os, sys
+os.setsid()  # Not by posix_spawn, which cannot do it in some builds of Python.
 from multiprocessing.connection import Connection
 pipe = Connection(int(sys.argv[1]))
 sys.path[:], job = pipe.recv()
@@ -84,7 +85,7 @@ class Crew:
     """The trainer's handle on its supervisor.
 
     Args:
-        forks: Fork, as `DataLoader` does: that is instant, and shares the trainer's objects and memory.
+        forks: Fork, which is instant, and shares the trainer's objects and memory.
             Otherwise start a new interpreter, which may use CUDA, and send it the job by cloudpickle.
     """
 
@@ -162,7 +163,7 @@ class Crew:
             ) from error
         program = [sys.executable, "-c", _FRESH.format(module=__name__), str(target := pipe.fileno() + 1)]
         handed = [(os.POSIX_SPAWN_DUP2, pipe.fileno(), target)]
-        pid = os.posix_spawn(sys.executable, program, os.environ, file_actions=handed, setsid=True)
+        pid = os.posix_spawn(sys.executable, program, os.environ, file_actions=handed)
         pipe.close()
         with suppress(OSError):  # It has died at once, which `check` will find.
             self._pipe.send((sys.path, job))

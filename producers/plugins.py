@@ -9,17 +9,18 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from ..common.config import locate, suggest
 from ..common.errors import ConfigError
 from ..common.format.stream import digest
 
-T = TypeVar("T")
 PACKAGE = Path(__file__).resolve().parent.parent
 
 
-def find_class(spec: str, base: type[T], built_in: Mapping[str, type[T]], folder: Path | None) -> type[T]:
+def find_class[T](
+    spec: str, base: type[T], built_in: Mapping[str, type[T]], folder: Path | None
+) -> type[T]:
     if spec in built_in:
         return built_in[spec]
     source, _, name = spec.rpartition(":")

@@ -16,7 +16,7 @@ VENV = ROOT / (".venv-lowest" if sys.argv[1:] == ["lowest"] else ".venv")
 
 
 def main(group: str) -> None:
-    if sys.version_info < (3, 14):  # noqa: UP036
+    if sys.version_info < (3, 14):
         sys.exit("batchspool needs Python 3.14 or later. Name one: make PYTHON=python3.14 ...")
     inputs = [ROOT / "pyproject.toml", *sorted((ROOT / "requirements").glob("*.txt"))]
     wanted = hashlib.sha256(b"".join([bytes(ROOT), *map(Path.read_bytes, inputs)])).hexdigest()
@@ -48,7 +48,7 @@ def main(group: str) -> None:
 
 def write_floors() -> Path:
     """Return a file that pins every dependency at its declared minimum."""
-    import tomllib
+    import tomllib  # Here, so that an old Python gets as far as the message.
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     groups = [project["dependencies"], *project["optional-dependencies"].values()]

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+import torch
 from chats import prepared, seen, tokenizer  # noqa: F401
 from small_tokenizers import make_chat_model, train_tokenizers
 from support import Command, Producer, can, finish
@@ -14,10 +15,18 @@ from batchspool.consumer import DatasetConsumer
 from batchspool.producers.sources import hub, preparing, shards
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"command", "finished"} & {*item.fixturenames}:
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["BATCHSPOOL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     os.environ["PYTHONPATH"] = os.path.dirname(__file__)
 
 

@@ -49,7 +49,7 @@ def lightning(size):
     class Module(LightningModule):
         def validation_step(self, batch):
             loss, labels = call_model(model, batch).loss.nan_to_num(), int((batch["labels"] != -100).sum())
-            self.log("loss", loss, batch_size=labels, sync_dist=True)
+            self.log("loss", loss, batch_size=float(labels), sync_dist=True)
 
     trainer = Trainer(accelerator="cpu", devices=int(count), logger=False)
     return trainer.validate(Module(), QueueDataModule(batch_size=size))[0]["loss"]

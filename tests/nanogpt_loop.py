@@ -1,4 +1,4 @@
-"""A loop that fetches, evaluates and saves in nanoGPT's order. The manual's diff is applied to it: STOP_AT."""
+"""Fetch, evaluate and save in nanoGPT's order, once the manual's diff is applied. Argument: STOP_AT."""
 
 import json
 import os

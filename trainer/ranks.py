@@ -3,15 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..common.errors import ConfigError
 from ..common.signals import Stopped, stopped, stopping, uninterrupted
-
-T = TypeVar("T")
 
 
 def choose_device(name: str) -> torch.device:
@@ -43,7 +41,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     dist.destroy_process_group()  # Not after an error, when it could wait for ranks that are gone.
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Return every rank's `value`, in the order of the ranks."""
     if not dist.is_initialized():
         return [value]
@@ -60,13 +58,13 @@ class Stopping:
     """
 
     def __init__(self) -> None:
-        self._group = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        self._group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
 
     def held(self) -> AbstractContextManager[None]:
         """Within this, a signal takes effect only in `together`."""
         return nullcontext() if self._group is None else uninterrupted()
 
-    def together(self, work: Callable[[], T]) -> T:
+    def together[T](self, work: Callable[[], T]) -> T:
         """Do work that involves no other rank, and may block. Raises `Stopped` on all ranks or none."""
         if self._group is None:
             return work()

@@ -69,7 +69,7 @@ class Marks:
         runs = int((np.diff(scored.astype(np.int8), prepend=0) == 1).sum())
         labelled = max(int(scored.sum()), 1)
         return {
-            "labelled": scored.sum() / max(counts[: Kind.PADDING].sum(), 1),
+            "labelled": scored.sum() / max(int(counts[: Kind.PADDING].sum()), 1),
             "masked": counts[Kind.MASKED] / labelled,
             "replaced": counts[Kind.REPLACED] / labelled,
             "padding": counts[Kind.PADDING] / kinds.size,

@@ -3,14 +3,12 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Final, Literal, Self, TypeVar
+from typing import Any, Final, Literal, Self
 
 from ..protocol.directory import QueueDir
 from . import records
 from .migrations import META_VERSION, migrate_meta
 from .stream import SIZES, changed_batches, differences, digest
-
-T = TypeVar("T")
 
 META = "meta.pkl"
 IGNORE_INDEX = -100
@@ -38,7 +36,7 @@ def usual_roles(names: Iterable[str]) -> dict[str, str]:
     }
 
 
-def by_role(batch: Mapping[str, T], field_roles: Mapping[str, str]) -> dict[str, T]:
+def by_role[T](batch: Mapping[str, T], field_roles: Mapping[str, str]) -> dict[str, T]:
     """Return the fields that have a role, under its name."""
     return {role: batch[name] for name, role in field_roles.items()}
 

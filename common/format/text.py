@@ -40,6 +40,7 @@ class TextCodec:
         return [stoi[character] for character in text]
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Return the text of token ids, with special tokens shown by name."""
         parts = []
         for is_text, run in groupby(ids, self._is_text):
             if not is_text:

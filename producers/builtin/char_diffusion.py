@@ -38,7 +38,6 @@ class CharDiffusion(CorpusProvider):
     """`x` is a window corrupted at the picked positions; `y` holds the original tokens there."""
 
     type_name = "char_diffusion"
-    size_independent = True
 
     class Config(CorpusProvider.Config):
         mask_probability: float = Field(
@@ -88,13 +87,10 @@ class CharDiffusion(CorpusProvider):
 
     @classmethod
     def is_size_independent(cls, config: Any) -> bool:
-        """Random windows, and selectors of users' own, draw from the file's generator."""
+        """Random windows and users' selectors draw from the file's generator, and so may a subclass."""
         stages = {type(stage) for stage in (*config.unmasking_stages, *config.validation_stages)}
-        return (
-            super().is_size_independent(config)
-            and config.order == "epochs"
-            and stages <= {*BUILT_IN.values()}
-        )
+        is_free = config.order == "epochs" and stages <= {*BUILT_IN.values()}
+        return is_free if cls is CharDiffusion else super().is_size_independent(config)
 
     @cached_property
     def corpus(self) -> Corpus:
@@ -160,7 +156,7 @@ class CharDiffusion(CorpusProvider):
         return meta
 
     def sample_file(self, request: FileRequest) -> Mapping[str, Any]:
-        if self.is_size_independent(self.config):
+        if self.config.order == "epochs" and self.is_size_independent(self.config):
             request = replace(request, rng=steps.row_rng(request))
         stages, stage = self.stages[request.split], self.choose_stages(request)
         windows = self.choose_windows(request)

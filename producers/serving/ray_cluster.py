@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from ...common.config import Config
 from ...common.errors import BatchspoolError, ConfigError, CorpusError
@@ -18,8 +18,6 @@ from ...common.signals import stop_on_signals
 from ..sources.cache import writing_cache
 from ..sources.sharing import TICK_S, Crew, on_new_thread
 
-T = TypeVar("T")
-R = TypeVar("R")
 MAX_RESTARTS = 50
 """For each worker or task, after a kill or the loss of its node."""
 PASSED_ON = ("BATCHSPOOL_", "HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_", "TOKENIZERS_")
@@ -61,7 +59,7 @@ class _RayCrew(Crew):
         self._ray, self.size, self._place = ray, size, (environment, mark)
         self._call = ray.remote(num_cpus=1, max_retries=MAX_RESTARTS, scheduling_strategy="SPREAD")(_call)
 
-    def run(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[list[tuple[T, R]]]:
+    def run[T, R](self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[list[tuple[T, R]]]:
         waiting, running, shared = iter(tasks), dict[Any, T](), self._ray.put(function)
         while True:
             for task in islice(waiting, self.size - len(running)):
@@ -81,7 +79,7 @@ class _RayCrew(Crew):
             yield ended
 
 
-def _call(
+def _call[T, R](
     environment: dict[str, str], mark: str, function: Callable[[T], R], task: T
 ) -> R | BatchspoolError:
     os.environ |= environment

@@ -16,7 +16,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 import xxhash
@@ -30,7 +30,6 @@ from .contents import content_hashes
 
 log = logging.getLogger("batchspool")
 
-R = TypeVar("R")
 VERSION = 4
 """Raise it when what an entry or a shard holds changes. Unlike a setting, it changes no stream."""
 MAPPED_BYTES = 32 << 20
@@ -272,7 +271,7 @@ _openings = itertools.count()
 _watching: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
-def from_sound_cache(action: Callable[[], R], opened_before: float = math.inf) -> R:
+def from_sound_cache[R](action: Callable[[], R], opened_before: float = math.inf) -> R:
     """Return what `action` gives while every mapped array is sound, calling it again if need be."""
     if not _watching:
         return action()

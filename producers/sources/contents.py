@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import lru_cache, partial, wraps
 from pathlib import Path
-from typing import IO, Any, NamedTuple, ParamSpec, TypeVar
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
@@ -24,8 +24,6 @@ from ...common.format.stream import digest
 from . import remote
 from .sharing import Crew, bundles, crew_or, raise_for, showing_progress
 
-P = ParamSpec("P")
-R = TypeVar("R")
 Snapshot = dict[str, Any]
 
 _given: Snapshot = {}
@@ -39,7 +37,7 @@ def begin_snapshot(given: Snapshot) -> Snapshot:
     return _taken
 
 
-def remembered(look: Callable[P, R]) -> Callable[P, R]:
+def remembered[**P, R](look: Callable[P, R]) -> Callable[P, R]:
     """Make a function that looks at the corpus's files part of the snapshot."""
 
     @wraps(look)
@@ -146,7 +144,7 @@ def look_at(path: str) -> File:
     return File(path, status.st_size, stamp if now - status.st_ctime > SETTLED_S else "")
 
 
-def recalled(
+def recalled[R](
     question: str, files: Sequence[File], answer: Callable[[File], R], label: str | None = None
 ) -> list[R]:
     """Return `answer(file)` for each file, or the answer that it had if it has not been touched since.
@@ -208,7 +206,7 @@ def recalled(
     return [answers[file.path] for file in files]
 
 
-def _ask(answer: Callable[[File], R], files: list[File]) -> list[R | CorpusError]:
+def _ask[R](answer: Callable[[File], R], files: list[File]) -> list[R | CorpusError]:
     found: list[R | CorpusError] = []
     for file in files:
         try:

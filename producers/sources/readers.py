@@ -12,7 +12,7 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple
 
 import msgspec
 from numpy.typing import NDArray
@@ -24,7 +24,6 @@ from . import remote
 from .contents import File
 from .opening import extension_of, head_of, not_text, opened, opened_as_text, what_else
 
-T = TypeVar("T")
 PART_BYTES = 16 << 20
 MAX_RECORD_CHARS = 1 << 26
 """One line of JSON Lines, a cell of CSV, or a stretch of text that a tokenizer cannot divide."""
@@ -55,7 +54,7 @@ def ready(value: Any, through_bytes: int) -> Part:
     return Part(lambda: value, through_bytes)
 
 
-def grouped(items: Iterable[T], size_of: Callable[[T], int], limit: int = 0) -> Iterator[list[T]]:
+def grouped[T](items: Iterable[T], size_of: Callable[[T], int], limit: int = 0) -> Iterator[list[T]]:
     """Yield lists of about `limit`, or `PART_BYTES`, and at least one."""
     group, size = list[T](), 0
     for item in items:

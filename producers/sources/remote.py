@@ -9,11 +9,10 @@ import itertools
 import re
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from ...common.errors import CorpusError
 
-R = TypeVar("R")
 PAUSES_S = (0.1, 0.3, 1.0, 3.0, 10.0)
 """Before each further try."""
 _ADDRESS = re.compile(r"[a-z][a-z0-9+]+://")
@@ -61,7 +60,7 @@ def _connect(address: str) -> tuple[Any, str]:
     return system, path
 
 
-def _retrying(address: str, action: Callable[[], R]) -> R:
+def _retrying[R](address: str, action: Callable[[], R]) -> R:
     """Raises `FileNotFoundError` if there is no such file, and `CorpusError` for any other failure."""
     for pause_s in (*PAUSES_S, None):
         try:

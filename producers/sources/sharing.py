@@ -17,7 +17,7 @@ from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 from rich import progress
 
@@ -26,8 +26,6 @@ from ...common.terminal import console
 
 log = logging.getLogger("batchspool")
 
-T = TypeVar("T")
-R = TypeVar("R")
 TICK_S = 0.25
 LOG_EVERY_S = 30.0
 BUNDLE_BYTES, BUNDLE_FILES = 4 << 20, 256
@@ -43,7 +41,7 @@ class Crew:
     def __init__(self, size: int = min(os.cpu_count() or 1, 3) + 1) -> None:
         self.size = size
 
-    def run(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[list[tuple[T, R]]]:
+    def run[T, R](self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[list[tuple[T, R]]]:
         """Yield the tasks that have ended, with their results, at least every `TICK_S`."""
         abandoned = threading.Event()
         pool = futures.ThreadPoolExecutor(self.size, "prepare", setattr, (_thread, "abandoned", abandoned))
@@ -54,7 +52,7 @@ class Crew:
             abandoned.set()
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _results(
+    def _results[T, R](
         self, pool: futures.Executor, function: Callable[[T], R], tasks: Iterable[T]
     ) -> Iterator[list[tuple[T, R]]]:
         waiting, running = iter(tasks), dict[futures.Future[R], T]()
@@ -75,7 +73,7 @@ def is_abandoned() -> bool:
 class Processes(Crew):
     """Child processes with a core each. They end with their parent, and are replaced if one is killed."""
 
-    def run(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[list[tuple[T, R]]]:
+    def run[T, R](self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[list[tuple[T, R]]]:
         context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
         left = {id(task): task for task in tasks}
         for _ in range(MAX_DEATHS):
@@ -100,7 +98,7 @@ class Processes(Crew):
         )
 
 
-def on_new_thread(function: Callable[[T], R], task: T) -> R:
+def on_new_thread[T, R](function: Callable[[T], R], task: T) -> R:
     """Tokenizing is mostly malloc, which takes 40% longer on the heap that the main thread has cut up."""
     with futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(function, task).result()
@@ -139,7 +137,7 @@ def crew_or(threads: Crew) -> Crew:
     return _chosen[-1] if _chosen else threads
 
 
-def bundles(items: Iterable[T], size_of: Callable[[T], int]) -> list[list[T]]:
+def bundles[T](items: Iterable[T], size_of: Callable[[T], int]) -> list[list[T]]:
     """Group items, in order, into tasks that are worth handing out."""
     groups: list[list[T]] = []
     size = 0
@@ -152,7 +150,7 @@ def bundles(items: Iterable[T], size_of: Callable[[T], int]) -> list[list[T]]:
     return groups
 
 
-def in_parallel(function: Callable[[T], R], items: Iterable[T], ahead: int = 3) -> Iterator[R]:
+def in_parallel[T, R](function: Callable[[T], R], items: Iterable[T], ahead: int = 3) -> Iterator[R]:
     """Like `map`, on threads, and never more than `ahead` items in front of the caller."""
     pool = futures.ThreadPoolExecutor(ahead)
     pending: deque[futures.Future[R]] = deque()

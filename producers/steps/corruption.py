@@ -72,7 +72,7 @@ def replace_spans(
         raise ProviderError(
             "replace_spans needs lengths that add up to each row's, and a sentinel for each span"
         )
-    dtype = np.promote_types(rows.tokens.dtype, narrowest(0, max(ids.max(initial=0), end_id)))
+    dtype = np.promote_types(rows.tokens.dtype, narrowest(0, int(ids.max(initial=end_id))))
     out = np.empty((len(sizes), np.where(replaced, 1, sizes).sum(1).max() + 1), dtype)
     _replace_spans(out, rows.tokens, sizes, replaced, ids, end_id)
     return out

@@ -42,6 +42,7 @@ def test_batches_of_any_size_hold_the_streams_rows_in_their_types(producer, cons
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_run_that_changes_ranks_and_every_size_at_each_resume_equals_an_unbroken_one(
     producer, consumer, seed
 ):

@@ -141,6 +141,7 @@ def test_reference_trainer_needs_no_val(finished, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["causal_lm", "char_diffusion", "fim", "byte_words", "chat_sft"])
+@pytest.mark.slow
 def test_reference_trainers_loss_is_the_same_at_any_batch_size_and_world_size(
     producer, consumer, chat_model, name
 ):
@@ -163,18 +164,13 @@ def test_reference_trainers_loss_is_the_same_at_any_batch_size_and_world_size(
 def test_adapters_report_the_token_weighted_loss_of_one_pass(
     producer, command, tmp_path, chat_model, framework
 ):
-    source = config(
-        "chat_sft",
-        corpus="example_chats",
-        tokenizer=chat_model,
-        block_size=256,
-        packing="none",
-        val_fraction=0.25,
-    )
+    chats = {"corpus": "example_chats", "tokenizer": chat_model, "block_size": 256, "packing": "none"}
+    sources = (config("chat_sft", **chats, val_fraction=share) for share in (0.25, 0.3, 0.35, 0.4))
+    # Three ranks must not divide the rows evenly.
+    source = next(own for own in sources if load_provider(own).own_meta["rows_per_epoch"]["val"] % 3)
     producer(source)
     provider = load_provider(source)
     rows = rows_at(provider, 0, provider.own_meta["rows_per_epoch"]["val"], "val")
-    assert len(rows["labels"][1]) % 3
     model = transformers.AutoModelForCausalLM.from_pretrained(chat_model)
     wanted = model(**{name: torch.tensor(values) for name, (_, values) in rows.items()}).loss.item()
     for count in (1, 3):

@@ -63,8 +63,8 @@ def test_trainer_gives_the_model_inputs_that_mean_what_the_stream_means(
             if name == "chats":
                 wanted = call_model(model, batch).loss
             else:
-                logits = model(batch["x"]).logits[:, :-1].transpose(1, 2)
-                wanted = torch.nn.functional.cross_entropy(logits, batch["y"][:, :-1])
+                logits = model(batch["x"]).logits.transpose(1, 2)
+                wanted = torch.nn.functional.cross_entropy(logits, batch["y"])
         found = queue_trainer(model, consumer(tmp_path / name), tmp_path).evaluate()["eval_loss"]
         assert found == pytest.approx(float(wanted), abs=1e-5)
     with pytest.raises(ConfigError, match="1 data-parallel ranks"):
@@ -158,7 +158,7 @@ def test_consumer_made_in_each_of_a_dataloaders_workers_is_refused(queue, cleanu
         def __iter__(self):
             return iter(DatasetConsumer(queue, timeout_s=0))
 
-    batches = iter(torch.utils.data.DataLoader(Wrapped(), num_workers=2))
+    batches = iter(torch.utils.data.DataLoader(Wrapped(), num_workers=2, multiprocessing_context="fork"))
     cleanup.callback(batches._shutdown_workers)
     with pytest.raises(ConfigError, match="would all deliver the same batches"):
         next(batches)

@@ -118,7 +118,7 @@ def test_misuse_is_named():
     ours, _, batch = example(0, 5)
     for call, cause in [
         (lambda: distillation_loss(ours[:, :-1], batch), "without shifting"),
-        (lambda: distillation_loss(ours[..., :9], batch), "share the teacher's vocabulary"),
+        (lambda: distillation_loss(ours[..., :9], batch), "must have the stream's vocabulary"),
         (lambda: distillation_loss(ours, {"y": batch["y"]}), "needs a stream with a .teacher."),
         (lambda: distillation_loss(ours, batch, temperature=0), "above 0"),
         (lambda: preference_loss(ours, batch), "needs a chat_dpo stream"),

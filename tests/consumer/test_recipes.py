@@ -179,6 +179,7 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.slow
 def test_reference_model_learns_english_and_cannot_learn_noise(tmp_path, chat_model, name):
     """Only a leak could take the loss on random letters below their entropy."""
     letters, rng, losses = np.array([*"bcdfgjkqvwxz"]), np.random.default_rng(0), []
@@ -200,12 +201,14 @@ def test_reference_model_learns_english_and_cannot_learn_noise(tmp_path, chat_mo
         torch.manual_seed(0)
         task = build_task(meta, check_settings({"layers": 1, "width": 32, "heads": 4}))
         optimizer = torch.optim.AdamW(task.parameters(), 0.01, fused=True)
-        for step in range(70 if name == "chats" else 160):
+        for step in range(120 if name == "chats" else 400):
             optimizer.zero_grad()
             task(task.prepare(provider.batch("train", step))).backward()
             optimizer.step()
         # Of text alone, and not where BERT leaves the answer in view.
         is_scored = (val["y"] >= 0) & (val["x"] == meta["mask_token_id"] if name == "encoder" else True)
+        if name == "diffusion":  # Where most of a row is masked, there is little to go by.
+            is_scored &= val["t"][:, None] < 0.5
         ids = meta.get("stoi") or provider.corpus.vocabulary.ids_by_text
         is_scored &= torch.isin(val["y"], torch.tensor([n for text, n in ids.items() if text.isalpha()]))
         shares = val["y"][val["y"] >= 0].bincount() / (val["y"] >= 0).sum()

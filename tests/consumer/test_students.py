@@ -97,6 +97,7 @@ def test_targets_that_a_trainer_cannot_use_are_not_ignored(source, models, produ
 
 
 @pytest.mark.parametrize("name", ["causal_lm", "chat_sft", "masked", "diffusion"])
+@pytest.mark.slow
 def test_reference_trainer_learns_from_the_teacher_and_with_hard_weight_1_from_the_labels(
     source, masking_tokenizer, producer, consumer, tmp_path, name
 ):

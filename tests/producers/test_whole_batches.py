@@ -101,7 +101,7 @@ def test_full_pass_marks_the_rows_of_a_whole_batch_that_belong_to_the_next_epoch
         (unsized("Ragged"), 100),
         (unsized("causal_lm"), 100),
         (unsized("Costly"), 100),
-        (unsized("causal_lm", batch_size=256, block_size=4096), 8),
+        (unsized("causal_lm", batch_size=256, block_size=4096, tokenizer="bytes"), 4),
     ],
 )
 def test_file_size_is_chosen_where_it_was_left_open(monkeypatch, source, batches):

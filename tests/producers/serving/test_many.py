@@ -163,6 +163,7 @@ def test_stopped_trainer_pins_only_its_own_window_and_goes_on_later(producer, co
     assert results.get(timeout=60) == expected(STREAM, range(32))
 
 
+@pytest.mark.slow
 def test_trainer_says_why_it_waits_and_goes_on_with_a_repaired_producer(
     producer, consumer, caplog, tmp_path
 ):

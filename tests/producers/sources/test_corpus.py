@@ -15,6 +15,7 @@ from support import provider_for, rows_of
 
 from batchspool.consumer import TextCodec
 from batchspool.producers import BatchspoolError, CorpusError
+from batchspool.producers.serving.preflight import run_preflight
 from batchspool.producers.sources import documents, opening, readers, view
 from batchspool.producers.sources.contents import files_under
 from batchspool.producers.sources.corpus import open_corpus
@@ -150,6 +151,15 @@ def test_readme_is_text_among_text_files_and_when_it_is_named(tmp_path):
     assert "Read me" not in chain(*read(folder).values())
     assert "Read me" in chain(*read(folder, corpus_format="text").values())
     assert "Read me" in chain(*read([folder / "a.jsonl", folder / "README.md"]).values())
+
+
+def test_copy_of_python_docs_is_the_same_stream(tmp_path):
+    """That is how a run resumes under another version of Python."""
+    copy = write(tmp_path, {"docs.txt": ENGLISH.encode()}) / "docs.txt"
+    named, copied = (
+        run_preflight(provider_for("char_diffusion", corpus=c)).meta for c in ("python_docs", copy)
+    )
+    assert (named.fingerprint, named.first_files) == (copied.fingerprint, copied.first_files)
 
 
 def test_other_encodings_and_fields_are_settings(tmp_path):

@@ -11,30 +11,30 @@ import time
 import torch.utils.serialization  # noqa: F401  (Now, since it may be closed to another user later.)
 from support import expected, take
 
-from batchspool.common.format import files
 from batchspool.consumer import DatasetConsumer
 from batchspool.producers import load_provider, produce
 from batchspool.producers.serving import scheduling
 
 
 def die_at_write(count):
-    """Make this process kill itself inside torch.save, or just before it publishes a file."""
-    calls = itertools.count()
+    """Make this process kill itself after `count` parts of files, or just before it publishes one."""
+    calls, writev, rename = itertools.count(), os.writev, os.rename
 
-    def fatal(function):
-        def call(first, second):
-            if isinstance(first, files._Sink):
-                first.target.flush()
-            counts = not isinstance(second, str) or second.endswith(".pt")
-            if counts and next(calls) == count:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return function(first, second)
+    def go_on():
+        if next(calls) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
 
-        return call
+    def fatal_writev(descriptor, parts):
+        return sum(go_on() or writev(descriptor, [part]) for part in parts)
+
+    def fatal_rename(draft, path):
+        if str(path).endswith(".pt"):
+            go_on()
+        rename(draft, path)
 
     def arm(self, original=scheduling.CursorWatcher.busy):  # Once it has published its first file.
         scheduling.CursorWatcher.busy = original
-        files._Sink.write, os.rename = fatal(files._Sink.write), fatal(os.rename)
+        os.writev, os.rename = fatal_writev, fatal_rename
 
     scheduling.CursorWatcher.busy = arm
 
@@ -49,12 +49,12 @@ def stop_midway(queue, results):
 def with_quota(queue, most_files):
     """Fail to write more than so many queue files, on a disk that says it has room."""
 
-    def write(sink, data, real=files._Sink.write):
-        if len(list(queue.glob("*/*.pt"))) >= most_files and ".draft" in str(sink.target.name):
-            sink.error = OSError(errno.EDQUOT, "Disk quota exceeded")
-        real(sink, data)
+    def writev(descriptor, parts, real=os.writev):
+        if len(list(queue.glob("*/*.pt"))) >= most_files:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return real(descriptor, parts)
 
-    files._Sink.write = write
+    os.writev = writev
 
 
 def unsupported_flock(*arguments):

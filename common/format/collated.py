@@ -1,8 +1,7 @@
 """The queue file of batches that cannot be cut into rows: `{"batches": [...], "metadata": ...}`.
 
-It is a zip archive as `torch.save` writes them, with one record for each tensor. It is laid out here, so
-that a batch goes from where its parts lie to the file in one `writev`. The archive's comment points to an
-index, with which a reader takes and verifies only its own batches.
+Each tensor is a record of the archive. The archive's comment points to an index, with which a reader takes
+and verifies only its own batches.
 """
 
 import os
@@ -16,13 +15,11 @@ import xxhash
 
 from ..errors import DamagedFileError, ProviderError
 from . import records, trees
-from .memory import MAX_FILE_BYTES, MOST_PINNED, check_file_size, read_spans
+from .archive import ALIGNMENT, Archive, zip_record
+from .memory import MAX_FILE_BYTES, MOST_PINNED, read_spans
 from .schema import SIGNED, numpy_dtype
 from .trees import Bytes, Label
 
-_ALIGNMENT = 64
-_MOST_BUFFERS = 1024
-"""In one `writev`."""
 _COMMENT = struct.Struct("<10sQQ")
 _ARRAY = ".array"
 """Ends the key of a tensor that was a NumPy array. A key begins with the tensor's offset in the file."""
@@ -107,7 +104,7 @@ class PackedBatches:
                 if not is_noted:
                     raise
                 opcodes, note = trees.encode(None, self._store), note | {ERROR: str(error)}
-            self._parts.append(bytes(-self.nbytes % _ALIGNMENT))  # Each is read into a buffer of its own.
+            self._parts.append(bytes(-self.nbytes % ALIGNMENT))  # Each is read into a buffer of its own.
             self.nbytes += len(self._parts[-1])
             parts = [b"".join(self._parts)] if len(self._entries) < count - 1 else self._parts
             self._entries.append(
@@ -139,9 +136,9 @@ class PackedBatches:
 
     def _store(self, parts: list[Bytes], is_array: bool) -> str:
         # The key holds the offset, so leave room for the longest before it is known.
-        offset = -(-(self.nbytes + 34 + len(f"b/data/{MAX_FILE_BYTES}{_ARRAY}")) // _ALIGNMENT) * _ALIGNMENT
+        offset = -(-(self.nbytes + 34 + len(f"b/data/{MAX_FILE_BYTES}{_ARRAY}")) // ALIGNMENT) * ALIGNMENT
         key, size = f"{offset}{_ARRAY}" if is_array else str(offset), sum(map(len, parts))
-        header, listing = _zip_record(f"data/{key}", self.nbytes, offset, size)
+        header, listing = zip_record(f"data/{key}", self.nbytes, offset, size)
         self._parts += [header, *parts]
         self._directory.append(listing)
         self.nbytes, self.payload_bytes = offset + size, self.payload_bytes + size
@@ -149,31 +146,18 @@ class PackedBatches:
 
     def write(self, target: IO[bytes], address: str, metadata: Mapping[str, Any]) -> None:
         """Write the file, which a reader then accepts only under `address`."""
-        entries, directory, position = self._entries, [*self._directory], self._tensor_bytes
-        parts = [part for entry in entries for part in entry.parts]
-
-        def add(name: str, content: bytes) -> int:
-            nonlocal position
-            offset = position + 2 * _ALIGNMENT - position % _ALIGNMENT
-            header, listing = _zip_record(name, position, offset, len(content))
-            parts.extend([header, content])
-            directory.append(listing)
-            position = offset + len(content)
-            return offset
-
+        entries = self._entries
+        archive = Archive((part for e in entries for part in e.parts), self._directory, self._tensor_bytes)
         metadata = {**metadata, "checksums": [entry.checksum for entry in entries]}
         metadata["notes"] = [entry.note for entry in entries]
-        opening = b"\x80\x02}(X\x07\x00\x00\x00batches]("
-        closing = b"eX\x08\x00\x00\x00metadata%bu." % trees.encode(metadata, self._store)
-        at = add("data.pkl", b"".join([opening, *(e.opcodes for e in entries), closing])) + len(opening)
-        add("version", b"3\n")
-        add("byteorder", b"little")
+        opening = b"}(X\x07\x00\x00\x00batches]("
+        closing = b"eX\x08\x00\x00\x00metadata%bu" % trees.encode(metadata, self._store)
+        at = archive.add_pickle(opening, *(entry.opcodes for entry in entries), closing) + len(opening)
         listed = []
         for entry in entries:
             listed.append((entry.start, entry.stop, at, at := at + len(entry.opcodes), *entry[-2:]))
         index = records.encode({"address": address, "batches": listed})
-        comment = _COMMENT.pack(records.MARK, add("index", index), len(index))
-        _write_all(target, [*parts, _zip_end(directory, position, comment)])
+        archive.write(target, _COMMENT.pack(records.MARK, archive.add("index", index), len(index)))
 
 
 def read_collated(descriptor: int, address: str, wanted: Sequence[int]) -> list[StoredBatch] | None:
@@ -201,37 +185,3 @@ def _checksum(opcodes: bytes, parts: list[Any]) -> int:
     for part in parts:
         hasher.update(part)
     return hasher.intdigest()
-
-
-def _zip_record(name: str, position: int, offset: int, size: int) -> tuple[bytes, bytes]:
-    """Return a record's header, which lies at `position` and is padded to `offset`, and its listing."""
-    check_file_size(offset + size)
-    path = f"b/{name}".encode()
-    padding = offset - position - 30 - len(path)
-    header = struct.pack("<4s14xIIHH", b"PK\3\4", size, size, len(path), padding)
-    listing = struct.pack("<4s16xIIH12xI", b"PK\1\2", size, size, len(path), position)
-    return header + path + struct.pack("<2sH", b"FB", padding - 4).ljust(padding, b"\0"), listing + path
-
-
-def _zip_end(directory: list[bytes], position: int, comment: bytes) -> bytes:
-    """In the form of zip64, since a file may have over 65,535 tensors."""
-    listings, count = b"".join(directory), len(directory)
-    sizes = (len(listings), position)
-    return b"".join(
-        [
-            listings,
-            struct.pack("<4sQHH8x4Q", b"PK\6\6", 44, 45, 45, count, count, *sizes),
-            struct.pack("<4s4xQI", b"PK\6\7", sum(sizes), 1),
-            struct.pack("<4s4xHHIIH", b"PK\5\6", *[min(count, 0xFFFF)] * 2, *sizes, len(comment)),
-            comment,
-        ]
-    )
-
-
-def _write_all(target: IO[bytes], parts: list[Any]) -> None:
-    for first in range(0, len(parts), _MOST_BUFFERS):
-        some = parts[first : first + _MOST_BUFFERS]
-        written = os.writev(target.fileno(), some)
-        if written < sum(map(len, some)):  # As on a full disk, where the next write raises.
-            target.write(b"".join(some)[written:])
-            target.flush()

@@ -1,19 +1,20 @@
-"""The queue file: `torch.save({"tensors": ..., "metadata": ...})`, with a checksum per batch and field.
+"""The queue file: `{"tensors": ..., "metadata": ...}` for `torch.load`, with checksums.
 
-`torch.save` writes a zip archive with one uncompressed record a tensor. The reader takes its batches
+It is a zip archive with one uncompressed record for each tensor. The reader takes its batches
 straight from those records, so it unpickles nothing and reads only its own share. A checksum is seeded
 with the file's address and the field's description, so a sound file under the wrong name fails like a
 damaged one. Batches that are not rows of one shape go into the other kind of file, in `collated.py`.
 """
 
 import errno
+import itertools
 import math
 import os
 import struct
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -22,6 +23,8 @@ from numpy.typing import NDArray
 
 from ..errors import DamagedFileError
 from ..protocol.directory import FileId
+from . import trees
+from .archive import Archive
 from .collated import PackedBatches, StoredBatch, read_collated
 from .memory import fill, read_spans
 from .meta import Meta
@@ -50,7 +53,7 @@ class FileFormat:
     def write(
         self, target: IO[bytes], file: FileId, contents: Contents, controls: Mapping[str, Any]
     ) -> None:
-        """Tensors must be contiguous, on the CPU, each all of its storage, and in their stored types."""
+        """Tensors must be contiguous, on the CPU, and in their stored types."""
         metadata = {
             "format_version": FILE_VERSION,
             "fingerprint": self.fingerprint,
@@ -69,8 +72,15 @@ class FileFormat:
             _checksums(file, field, batches, _as_bytes(tensor, self.num_batches))
             for field, tensor in zip(self.fields, ordered.values(), strict=True)
         ]
-        metadata["checksums"] = torch.from_numpy(np.array(checksums, np.uint64).view(np.int64))
-        _save({"tensors": ordered, "metadata": metadata}, target)
+        metadata["checksums"] = np.array(checksums, np.uint64).view(np.int64)
+        archive, keys = Archive(), map(str, itertools.count())
+
+        def store(parts: list[trees.Bytes], is_array: bool) -> str:
+            archive.add(f"data/{(key := next(keys))}", *parts)
+            return key
+
+        archive.add_pickle(trees.encode({"tensors": ordered, "metadata": metadata}, store))
+        archive.write(target)
 
     def read(
         self, path: str, file: FileId, rows: range | NDArray[np.int64]
@@ -175,40 +185,3 @@ def _records(source: IO[bytes], count: int) -> list[tuple[int, int]]:
         lengths = struct.unpack("<26xHH", os.pread(source.fileno(), 30, entry.header_offset))
         records.append((entry.header_offset + 30 + sum(lengths), entry.file_size))
     return records
-
-
-class _Sink:
-    """Keeps a write error from torch's C++ writer, which would turn "disk full" into "unexpected pos"."""
-
-    def __init__(self, target: IO[bytes]) -> None:
-        self.target = target
-        self.error: BaseException | None = None
-
-    def write(self, data: memoryview) -> None:
-        try:
-            if self.error is None:
-                self.target.write(data)
-        except BaseException as error:
-            self.error = error
-
-    def flush(self) -> None:
-        pass
-
-
-def _save(payload: dict[str, Any], target: IO[bytes]) -> None:
-    sink = _Sink(target)
-    # Zip CRCs would double the time, and torch.load ignores them.
-    crc = torch.serialization.get_crc32_options()
-    torch.serialization.set_crc32_options(False)
-    try:
-        torch.save(payload, cast(IO[bytes], sink))
-    except RuntimeError as error:
-        # A signal is raised on entering the sink, before it can catch anything.
-        if isinstance(error.__context__, KeyboardInterrupt):
-            raise error.__context__ from None
-        raise
-    finally:
-        torch.serialization.set_crc32_options(crc)
-    if sink.error is not None:
-        raise sink.error
-    target.flush()

@@ -1,19 +1,17 @@
 """Try a provider before it touches a queue, and describe its stream."""
 
-import tempfile
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ...common.errors import ProviderError
 from ...common.extras import versions
 from ...common.format import records
-from ...common.format.collated import PackedBatches
-from ...common.format.files import Contents, FileFormat
+from ...common.format.files import Contents
 from ...common.format.memory import check_file_size
 from ...common.format.meta import WITHIN_ROUNDING, Meta
 from ...common.format.stream import digest
-from ...common.protocol.directory import FileId, check_split
+from ...common.protocol.directory import check_split
 from ..base import DataProviderBase, size_of
 from ..registry import wrap_provider_errors
 from ..teacher.provider import Taught
@@ -109,7 +107,6 @@ def run_preflight(provider: DataProviderBase) -> Preflight:
         collated=provider.collated,
         own=own,
     )
-    _check_round_trip(FileFormat.of(meta), firsts["train"])
     preflight = Preflight(provider, meta, firsts, build_s)
     preflight.refile(batches)
     return preflight
@@ -148,13 +145,3 @@ def _checked_meta(provider: DataProviderBase) -> dict[str, Any]:
                 "builtin values. Use int, float, str, bytes, list and dict; .tolist() converts arrays."
             )
     return meta
-
-
-def _check_round_trip(layout: FileFormat, contents: Contents) -> None:
-    """Prove that this release of torch saves these types the way that consumers read them."""
-    if isinstance(contents, PackedBatches):  # It is written without torch.
-        return
-    file, layout = FileId("train", 0, ""), replace(layout, batch_size=1, num_batches=1)
-    with tempfile.NamedTemporaryFile() as draft:
-        layout.write(draft.file, file, {name: tensor[:1].clone() for name, tensor in contents.items()}, {})
-        layout.read(draft.name, file, range(1))

@@ -33,6 +33,8 @@ FAR = 64
 """Files this far ahead are built in bursts, since a survey of so large a backlog costs more than a file."""
 KEPT = float("inf")
 """It is costly, and there already, and a trainer that lags will come to it. It stays if there is room."""
+UNWATCHED_TURNS = 50
+"""After so many files with no long pause, a producer stops listening for events."""
 
 
 @dataclass
@@ -204,6 +206,7 @@ class CursorWatcher(FileSystemEventHandler):
         self._may_have_changed = True
         self._observer: BaseObserver | None = None
         self._watched: int | None = None
+        self._busy_turns = 0
 
     def on_any_event(self, event: FileSystemEvent) -> None:
         self._moved.set()
@@ -212,12 +215,15 @@ class CursorWatcher(FileSystemEventHandler):
         """Note that there was work, so that the next waits are short."""
         self._backoff.reset()
         self._may_have_changed = True
+        self._busy_turns += 1
+        if self._busy_turns == UNWATCHED_TURNS:
+            self.close()
 
     def wait(self) -> None:
         pause_s = self._backoff.next_s()
         # A producer that never idles for long needs no events, and would only pay for them.
         if pause_s > 0.005 and self._may_have_changed:
-            self._may_have_changed = False
+            self._may_have_changed, self._busy_turns = False, 0
             with suppress(OSError):
                 self._watch()
         self._moved.wait(pause_s)
@@ -226,13 +232,13 @@ class CursorWatcher(FileSystemEventHandler):
     def close(self) -> None:
         if self._observer is not None:
             self._observer.stop()
-            self._observer = None
+            self._observer = self._watched = None
 
     def _watch(self) -> None:
         inode = os.stat(self._folder).st_ino
         if inode != self._watched:  # The first time, or the folder has been made anew.
-            self._watched = inode
             self.close()
+            self._watched = inode
             self._observer = Observer()
             self._observer.start()
             self._observer.schedule(self, self._folder, event_filter=[FileCreatedEvent, FileMovedEvent])

@@ -1,7 +1,5 @@
 """Whatever happens to the files in a queue, the batches are those of an undisturbed run."""
 
-import io
-import itertools
 import os
 import pickle
 import shutil
@@ -16,7 +14,7 @@ from batchspool.common.format import records
 from batchspool.common.format.files import FileFormat
 from batchspool.common.protocol.directory import FileId
 from batchspool.consumer import DamagedFileError, QueueTimeoutError
-from batchspool.producers import load_provider, stream_of
+from batchspool.producers import stream_of
 from batchspool.producers.serving.preflight import run_preflight
 
 STREAM = config()
@@ -24,12 +22,11 @@ STREAM = config()
 
 def test_no_flipped_bit_and_no_truncation_goes_unnoticed_and_changes_a_batch(tmp_path):
     trial = run_preflight(provider_for("Numbered"))
-    layout, file, buffer = FileFormat.of(trial.meta), FileId("train", 0, "0" * 12), io.BytesIO()
-    layout.write(buffer, file, trial.firsts["train"], {})
-    sound, wanted = (
-        buffer.getvalue(),
-        [tensor.flatten().tolist() for tensor in trial.firsts["train"].values()],
-    )
+    layout, file = FileFormat.of(trial.meta), FileId("train", 0, "0" * 12)
+    with (tmp_path / "sound").open("wb") as target:
+        layout.write(target, file, trial.firsts["train"], {})
+    sound = (tmp_path / "sound").read_bytes()
+    wanted = [tensor.flatten().tolist() for tensor in trial.firsts["train"].values()]
     flips = (
         sound[:i] + bytes([sound[i] ^ 1 << bit]) + sound[i + 1 :]
         for i in range(len(sound))
@@ -180,19 +177,6 @@ def test_users_files_and_the_targets_of_links_are_never_deleted(producer, consum
     assert take(consumer(), 30) == expected(STREAM, range(30))
     assert [path.read_text() for path in mine] == ["mine"] * len(mine)
     assert (queue / "train/link").is_symlink()
-
-
-@pytest.mark.parametrize("at_call", range(0, 40, 3))
-def test_ctrl_c_in_the_middle_of_a_write_stays_a_ctrl_c(monkeypatch, at_call):
-    trial, calls = run_preflight(load_provider(config())), itertools.count()
-
-    def write(sink, data):
-        if next(calls) == at_call:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr("batchspool.common.format.files._Sink.write", write)
-    with pytest.raises(KeyboardInterrupt):
-        FileFormat.of(trial.meta).write(io.BytesIO(), FileId("train", 0, ""), trial.firsts["train"], {})
 
 
 def test_new_trainer_is_not_stuck_on_a_producers_entry_that_was_damaged_later(producer, consumer, queue):

@@ -48,7 +48,7 @@ def test_producers_join_and_leave_a_live_queue_and_share_the_work(producer, cons
 
 def test_producer_killed_at_any_point_of_a_write_leaves_nothing_wrong(producer, consumer, queue):
     data, halves = consumer(), 0
-    for count in range(0, 70, 2):  # A file takes about 60 writes.
+    for count in range(18):  # A file has about 13 parts.
         data.seek("train", count * 100)
         doomed = producer(STREAM, prelude=partial(die_at_write, count))
         doomed.process.join(60)
@@ -59,7 +59,7 @@ def test_producer_killed_at_any_point_of_a_write_leaves_nothing_wrong(producer, 
             path.unlink()
     assert halves > 10
     producer(STREAM)
-    assert take(data, 12) == expected(STREAM, range(6800, 6812))
+    assert take(data, 12) == expected(STREAM, range(1700, 1712))
     until(lambda: not os.listdir(queue / ".drafts"))
 
 

@@ -6,3 +6,4 @@ root_doc = "docs/index"
 include_patterns = ["*.md", "docs/*.md"]
 myst_heading_anchors = 3
 suppress_warnings = ["misc.highlighting_failure"]
+exclude_patterns = [".*", "out", "queue"]  # Or it would walk through them.

@@ -46,10 +46,29 @@ def test_import_rules(folder):
                 assert "batchspool" not in ast.unparse(node), file
 
 
-def test_wheel_runs_outside_the_checkout_beside_a_users_common_and_without_the_extras(command, tmp_path):
+LOADER = """
+import batchspool
+assert "installed" in batchspool.__file__
+for context in ("fork", "spawn"):
+    with batchspool.SpoolLoader(range(6), 4, multiprocessing_context=context) as loader:
+        assert [batch.tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5]]
+"""
+
+
+@pytest.mark.parametrize("origin", ["folder", "git"])
+def test_install_runs_outside_the_checkout_beside_a_users_common_and_without_the_extras(
+    command, tmp_path, origin
+):
+    """pip builds a wheel from either. Git leaves out whatever `.gitignore` names."""
     source, installed, work = tmp_path / "source", tmp_path / "installed", tmp_path / "work"
     unwanted = shutil.ignore_patterns(".*", "out", "queue", "build", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, source, ignore=unwanted)
+    if origin == "git":
+        shutil.copy(ROOT / ".gitignore", source)
+        for step in (["init"], ["add", "."], ["commit", "--message=all"]):
+            git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org", *step]
+            subprocess.run(git, cwd=source, check=True, capture_output=True)
+        source = f"git+{source.as_uri()}"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*pip, f"--target={installed}", source], check=True, capture_output=True)
     assert (installed / "batchspool/py.typed").exists()
@@ -66,7 +85,8 @@ def test_wheel_runs_outside_the_checkout_beside_a_users_common_and_without_the_e
 
     assert PROJECT["project"]["version"] in run("--version").succeeds()
     tiny = [*TINY_STREAM, *TINY_MODEL, "--set=train.max_steps=2"]
-    assert "Sample:" in run("run", "char_diffusion", *tiny).succeeds()
+    assert "Sample:" in run("run", "char_diffusion_complex", *tiny).succeeds()
+    command(sys.executable, "-S", "-c", LOADER, cwd=work, env=env).succeeds()
     assert (
         'pip install ".[hf]"'
         in run("inspect", "chat_sft", f"--set=tokenizer={ROOT / 'pyproject.toml'}").fails()

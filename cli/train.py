@@ -92,7 +92,7 @@ def _print_sample(run_dir: Path | None) -> None:
 @click.argument("checkpoint", default="out")
 @click.option("--prompt", default="", help="Text to go on from, or with blanks to fill.")
 @click.option(
-    "--blank", default="_", show_default=True, help="Stands for one token in the prompt, or for a span."
+    "--blank", help="Stands for one token in the prompt, or for a span.  [default: _, or <FILL> for spans]"
 )
 @click.option(
     "--length", type=click.IntRange(1, 100_000), default=200, show_default=True, help="Tokens to add."
@@ -107,8 +107,9 @@ def _print_sample(run_dir: Path | None) -> None:
 @click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True)
 def sample(checkpoint: str, **settings: Any) -> None:
     """Generate text. CHECKPOINT is a file or a directory, by default the newest run under out/."""
-    if not settings["blank"]:
+    if settings["blank"] == "":
         raise ConfigError("--blank cannot be empty")
     from ..trainer.sample import Sampling, sample
 
+    settings["blank"] = settings["blank"] or ""
     click.echo(printable(sample(Path(checkpoint), Sampling(**settings))))

@@ -123,8 +123,9 @@ def _probe(model: nn.Module, like: Tensor, has_blocks: bool) -> bool:
     except (TypeError, ValueError, RuntimeError, LookupError, AttributeError, AssertionError) as error:
         cause = f"it takes no 4-D attention mask ({error})"
     if cause:
+        remedy = "of another architecture" if "position" in cause else 'with attn_implementation="sdpa"'
         raise ConfigError(
             f"{type(model).__name__} cannot be trained by {'block ' * has_blocks}diffusion: {cause}. Use a "
-            'transformer with attn_implementation="sdpa".'
+            f"transformer {remedy}."
         )
     return is_causal

@@ -5,7 +5,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from .device import Batch
 from .evaluation import FILLER, Loader, evaluation_rows
 from .losses import count_losses, diffusion_loss, distillation_loss, loss_divisor, preference_loss
 from .packed_models import model_inputs
-from .probing import causal_labels, config_of
+from .probing import causal_labels, config_of, heeds_count
 from .students import prepare_student, router_loss
 
 transformers = require("transformers", "hf")
@@ -168,11 +168,22 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         ]
         return super()._get_num_items_in_batch(samples, *args, **kwargs)
 
+    @cached_property
+    def _gives_means(self) -> bool:
+        """Whether the model's loss is a batch's mean, which the Trainer takes for its share of a step's."""
+        has_own = self.compute_loss_func or self.label_smoother or self._inputs != self._usual_inputs
+        is_trusted = self._takes_ids and self.model_accepts_loss_kwargs and not has_own
+        return bool(is_trusted) and not heeds_count(self.model)
+
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         if not (self._loss and _TARGETS in inputs):
-            return super().compute_loss(model, inputs, return_outputs, *args, **kwargs)
+            count = args[0] if args else kwargs.get("num_items_in_batch")
+            is_scaled = count is not None and self._gives_means
+            share = (inputs["labels"] != IGNORE_INDEX).sum() / max(count, 1) if is_scaled else 1
+            loss, outputs = super().compute_loss(model, inputs, True, *args, **kwargs)
+            return (loss * share, outputs) if return_outputs else loss * share
         outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, "labels")})
         logits, batch, divisor = outputs["logits"], inputs[_TARGETS].batch, inputs[_TARGETS].divisor
         if "block_length" in self._meta.own:

@@ -46,6 +46,17 @@ def causal_labels(model: nn.Module, y: Tensor) -> dict[str, Tensor]:
     return labels | ({"shift_labels": y} if _takes_shifted[model] else {})
 
 
+def heeds_count(model: nn.Module) -> bool:
+    """Say whether a model divides its loss by `num_items_in_batch`. BERT and T5 take it and ignore it."""
+    ids = torch.arange(5, 9, device=next(model.parameters()).device)[None]
+    try:
+        with probing(model):
+            losses = [model(input_ids=ids, labels=ids, num_items_in_batch=n)["loss"] for n in (1, 2)]
+    except (TypeError, ValueError, LookupError, RuntimeError):
+        return True  # As the Trainer assumes.
+    return not torch.equal(*losses)
+
+
 @contextmanager
 def probing(model: nn.Module) -> Iterator[None]:
     """Make the model's arithmetic repeatable while the block runs: no dropout, and silent experts.

@@ -13,6 +13,7 @@ from ..common.protocol.members import LEASE_S, Peer, Roster, State
 log = logging.getLogger("batchspool")
 
 QUIET_S = 3.0
+DOUBT_S = 60.0
 REPEAT_S = 60.0
 
 
@@ -112,15 +113,14 @@ class WaitMonitor:
         for peer in responding:
             if peer.state == State.FULL:
                 return f"the {peer} reports that the disk is full."
+        is_long = time.monotonic() - self._started > DOUBT_S
+        doubt = " If that should be quick, its provider is hung." * is_long
         claims = {draft.owner: draft.file for draft in self._queue.drafts() if draft.file}
         builders = [peer for peer in responding if peer.id in claims]
         if builders:
             peer = min(builders, key=lambda peer: claims[peer.id] != self._file)
             file = "it" if claims[peer.id] == self._file else "another file"
-            return f"the {peer} is still building {file}: its provider is slow or hung."
+            return f"the {peer} is still building {file}.{doubt}"
         if not any(peer.serving for peer in responding):
-            return (
-                f"the {responding[0]} is still loading its data or building its first files. "
-                "If that should be quick, its provider is hung."
-            )
+            return f"the {responding[0]} is still loading its data or building its first files.{doubt}"
         return f"the {responding[0]} is running but has not published it."

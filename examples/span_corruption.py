@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from batchspool.producers import CorpusProvider, steps
+from batchspool.producers import CorpusProvider, schema, steps
 
 
 class SpanCorruption(CorpusProvider):
@@ -19,13 +19,15 @@ class SpanCorruption(CorpusProvider):
         self.rows = {split: len(self.text_of(split, length)) // length for split in self.split_names}
 
     def build_meta(self):
-        return super().build_meta() | {"rows_per_epoch": self.rows}
+        marks = len(self.sentinels) + 1
+        inputs, labels = (("int64", n + marks) for n in (self.length - self.noise, self.noise))
+        fields = schema(input_ids=inputs, labels=labels)
+        return super().build_meta() | {"rows_per_epoch": self.rows, "batch_schema": fields}
 
     def sample_file(self, request):
         text, length, spans = self.text_of(request.split), self.length, len(self.sentinels)
-        rows = steps.cut_windows(
-            text, length * steps.epoch_order(request, self.rows[request.split]), length
-        )
+        numbers = steps.epoch_order(request, self.rows[request.split])
+        rows = steps.cut_windows(text, length * numbers, length)
         clean = steps.partition(request.rng, request.rows, length - self.noise, spans)
         noise = steps.partition(request.rng, request.rows, self.noise, spans)
         lengths = np.stack([clean, noise], 2).reshape(request.rows, -1)

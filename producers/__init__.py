@@ -3,7 +3,7 @@
 from ..common.config import load_config
 from ..common.errors import BatchspoolError, ConfigError, CorpusError, ExampleError, ProviderError
 from . import steps
-from .base import DataProviderBase, FileRequest
+from .base import DataProviderBase, FileRequest, schema
 from .builtin.byte_words import ByteWords
 from .builtin.causal_lm import CausalLM
 from .builtin.char_diffusion import CharDiffusion
@@ -62,6 +62,7 @@ __all__ = [
     "load_config",
     "load_provider",
     "produce",
+    "schema",
     "steps",
     "stream_of",
 ]

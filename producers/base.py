@@ -65,7 +65,7 @@ class FileRequest:
 
 
 def schema(**fields: tuple[Any, ...]) -> list[dict[str, Any]]:
-    """Return a `batch_schema` from `name=(dtype, *row_shape)`."""
+    """Return a `batch_schema` from `name=(dtype, *row_shape)`, as in `schema(x=("int64", 1024))`."""
     return [{"name": key, "dtype": spec[0], "shape": list(spec[1:])} for key, spec in fields.items()]
 
 

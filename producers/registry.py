@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-from ..common.config import Config, validate
+from ..common.config import Config, load_config, validate
 from ..common.errors import BatchspoolError, ConfigError, ControlsError, ProviderError
 from ..common.format.files import Contents
 from ..common.format.stream import Stream
@@ -40,9 +41,9 @@ def resolve(config: Config) -> tuple[type[DataProviderBase], DataProviderBase.Co
     return Taught, Taught.around(cls, settings, table, config.folders.get("teacher"))
 
 
-def load_provider(config: Config) -> DataProviderBase:
-    """Return the provider that a config describes, with its data loaded."""
-    return start(*resolve(config))
+def load_provider(config: Config | str | Path) -> DataProviderBase:
+    """Return a provider with its data loaded, from a `Config`, a TOML file or a bundled config's name."""
+    return start(*resolve(config if isinstance(config, Config) else load_config(config)))
 
 
 def start(cls: type[DataProviderBase], settings: DataProviderBase.Config) -> DataProviderBase:

@@ -8,6 +8,7 @@ import sys
 import click
 import pytest
 from support import ROOT, TESTS, config, file_of, ranks, rows_of
+from teachers import make_teacher
 
 from batchspool.cli import commands
 from batchspool.producers import load_config, load_provider
@@ -99,3 +100,11 @@ def test_diff_for_nanogpt_trains_on_each_row_once_across_a_resume(producer, comm
 def test_generated_page_is_current(name):
     script = runpy.run_path(ROOT / f"scripts/write_{name}.py")
     assert script["PAGE"].read_text() == script["page"]()
+
+
+def test_example_of_distillation_runs(command, tmp_path, chat_model):
+    """With a small teacher in place of the one that it downloads."""
+    (block,) = (block for name, block in blocks("python notest") if name == "teacher.md")
+    teacher = make_teacher("llama", chat_model, tmp_path / "teacher")
+    program = block.replace("distilbert/distilgpt2", str(teacher)) + "print(len(optimizer.state), 'moved')"
+    assert "3 moved" in command(sys.executable, "-c", program).succeeds()

@@ -1,5 +1,6 @@
 """Generate text from a checkpoint."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,6 +19,8 @@ def sample(place: Path, sampling: Sampling) -> str:
     task = build_task(checkpoint["meta"], check_settings(checkpoint["settings"]))
     task.load_state_dict(checkpoint["model"])
     task.to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    usual_blank = "<FILL>" if "fim_tokens" in checkpoint["meta"] else "_"
+    sampling = replace(sampling, blank=sampling.blank or usual_blank)
     with torch.no_grad():
         rng = torch.Generator().manual_seed(sampling.seed)
         return task.write(TextCodec(checkpoint["meta"]), sampling, rng)

@@ -1,7 +1,9 @@
 """The reference trainer. It takes its batches through `DatasetConsumer` alone, as yours would."""
 
+import glob
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -87,6 +89,14 @@ def _default_out(name: str, meta: Meta) -> Path:
             with suppress(FileExistsError):  # The link finds the run after the sizes have changed.
                 own.symlink_to(former.name)
             return former
+    others = list(own.parent.glob(f"{glob.escape(name)}-{'[0-9a-f]' * 8}/{CHECKPOINT}"))
+    if others and not own.exists():
+        log.warning(
+            "This stream is new, so training starts afresh. To go on from the last run of %s, add "
+            "--out %s --set train.allow_new_stream=true",
+            name,
+            max(others, key=os.path.getmtime).parent,
+        )
     return own
 
 

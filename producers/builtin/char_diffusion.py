@@ -116,6 +116,8 @@ class CharDiffusion(CorpusProvider):
                 f"block_size leaves no room beside the {self._wrappers} special tokens of a row"
             )
         is_padded = config.align_to_lines or config.order == "epochs"
+        is_spared = config.align_to_lines and all(stage.spares_special_tokens for stage in selectors)
+        self._closer = vocabulary.wrapping[1][:1] if self._wrappers and is_spared else ()
         self._lines, self._rows = {}, {}
         for split in self.corpus.splits:
             text = self.text_of(split, 1 if is_padded else width)
@@ -210,6 +212,9 @@ class CharDiffusion(CorpusProvider):
             rows = steps.random_windows(text, request, width)
         else:
             rows = steps.line_windows(text, request, width, lines, self._pad_id)
+        if self._closer:  # A document's separator at a row's end would stand twice.
+            lasts = rows.tokens[np.arange(request.rows), rows.lengths - 1]
+            rows = rows._replace(lengths=rows.lengths - (lasts == self._closer[0]))
         return steps.wrap(rows, text.vocabulary, self._pad_id) if self._wrappers else rows
 
     def select(

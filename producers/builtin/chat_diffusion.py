@@ -30,7 +30,7 @@ class ChatDiffusion(ChatSFT):
             "each", description="A row for each assistant turn, or for the last. No later turn is shown."
         )
         mask_token: str | int | None = Field(None, description=MASK_TOKEN)
-        strata: int = Field(1, ge=1, description=STRATA)
+        strata: int = Field(1, ge=1, le=1 << 20, description=STRATA)
 
     config: Config
 

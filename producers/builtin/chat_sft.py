@@ -16,7 +16,6 @@ from ..sources.chat.prepare import ChatRecipe
 from ..sources.chat.settings import ChatSettings
 from ..sources.corpus import Corpus, FileProvider
 from ..sources.documents import Shape
-from ..sources.leaks import Leak
 
 log = logging.getLogger("batchspool")
 
@@ -78,7 +77,7 @@ class ChatSFT(FileProvider):
         self._repacking = steps.Repacking(corpus.splits["train"], self._plans["train"])
         self._rows = {split: plan.rows for split, plan in self._plans.items()}
         self._pad_id = ids.get("pad", ids.get("eos", 0))
-        self._report = report_of(corpus.facts, corpus.leak, self._rows, config)
+        self._report = report_of(corpus, self._rows, config)
         log.info(describe(self._report, self._rows, config.batch_size))
 
     def build_meta(self) -> dict[str, Any]:
@@ -125,11 +124,13 @@ _REMARKS = {
 }
 
 
-def report_of(
-    facts: Mapping[str, Any], leak: Leak, rows: Mapping[str, int], settings: ChatSettings
-) -> dict[str, Any]:
+def report_of(corpus: Corpus, rows: Mapping[str, int], settings: ChatSettings) -> dict[str, Any]:
     """Return the report, from the facts of the chats' cache entry and the rows in each split."""
+    facts, leak = corpus.facts, corpus.leak
     counts = facts["counts"] | {"in_validation": leak.counts["documents"]}
+    if settings.train_on == "each":  # Then replies are counted, and each is a line of its chat.
+        lines = (text.lines for text in corpus.splits.values() if text.lines is not None)
+        counts["in_validation"] = counts["kept"] - sum(len(own) - 1 for own in lines)
     return {
         "kept": counts["kept"] - counts["in_validation"],
         **{key: counts.get(key, 0) for key in (*_DROPPED, "truncated", *_REMARKS)},

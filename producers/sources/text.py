@@ -82,6 +82,7 @@ class Vocabulary:
             raise ConfigError(
                 f"{setting} is {token!r}, which is not one token of this vocabulary of {self.size:,} ids."
                 + f" Its special tokens include {special}." * bool(special)
+                + " To add a character, list it in `alphabet`." * ("stoi" in self.codec)
             )
         return ids[0]
 

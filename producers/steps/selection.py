@@ -178,7 +178,7 @@ class Diffusion(Selector):
     type_name = "diffusion"
     always_mask = True
     gives_t = True
-    strata: int = Field(1, ge=1, description=STRATA)
+    strata: int = Field(1, ge=1, le=1 << 20, description=STRATA)
 
     def select(self, windows: Rows, rng: np.random.Generator) -> Selection:
         t = self._rates(windows, rng, 1)[:, 0]
@@ -188,7 +188,9 @@ class Diffusion(Selector):
         numbers = np.arange(len(windows.tokens)) if windows.numbers is None else windows.numbers
         draws = uniform(rng, (len(numbers), blocks))
         if self.strata > 1:
-            draws = ((numbers[:, None] + np.arange(blocks)) % self.strata + draws) / self.strata
+            # In the golden ratio's order, so that a few rows, such as a short `val`, are spread evenly too.
+            turns = ((2 * np.arange(self.strata) + 1) * 0.30901699437494745 % 1).argsort().argsort()
+            draws = (turns[(numbers[:, None] + np.arange(blocks)) % self.strata] + draws) / self.strata
         return (1 - 0.999 * draws).astype(np.float32)
 
 

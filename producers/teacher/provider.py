@@ -152,6 +152,11 @@ def _row_length(provider: DataProviderBase) -> int:
             f"{', '.join(KINDS)}. {type(provider).__name__} has {kind!r}, and the fields "
             f"{[field.name for field in provider.fields]}."
         )
+    if "block_length" in meta:
+        raise ConfigError(
+            "a teacher cannot teach block diffusion: it would read the whole masked row, while the student "
+            "reads each block after the clean ones. Use a `diffusion` stage, or leave [teacher] out."
+        )
     return shape[0]
 
 

@@ -83,6 +83,13 @@ def test_checkpoint_is_never_resumed_on_another_stream_or_model_by_accident(fini
     assert torch.load(tmp_path / "out/checkpoint.pt")["data"]["positions"]["train"] == 3
 
 
+def test_new_stream_names_the_run_that_it_could_go_on_from(cli, tmp_path):
+    run = ["run", "char_diffusion", *TINY, "--set=train.max_steps=1"]
+    assert "afresh" not in cli(*run).succeeds()
+    (first,) = (tmp_path / "out").iterdir()
+    assert f"--out out/{first.name} --set train.allow_new_stream" in cli(*run, "--set=seed=1").succeeds()
+
+
 def test_model_learns_and_fills_blanks(finished, tmp_path):
     (tmp_path / "input.txt").write_text("the quick brown fox jumps over a lazy dog\x1b. " * 100)
     options = ["--set=corpus=input.txt", "--set=train.max_steps=250", "--set=train.width=48"]

@@ -2,10 +2,12 @@
 
 import math
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from corpora import json_lines, write
 from small_tokenizers import ENGLISH
 from student_run import train
@@ -17,8 +19,9 @@ from transformers import AutoModelForCausalLM, TrainingArguments
 
 from batchspool.consumer import diffusion_inputs, diffusion_loss, distillation_loss, loss_divisor
 from batchspool.consumer.hugging_face import QueueTrainer
-from batchspool.producers import ConfigError, load_provider
+from batchspool.producers import ConfigError, load_config, load_provider
 from batchspool.producers.serving.preflight import run_preflight
+from batchspool.producers.sources import hub
 from batchspool.trainer.settings import check_settings
 from batchspool.trainer.tasks import build_task
 
@@ -125,10 +128,49 @@ def test_strata_spread_t_evenly_over_each_batch_and_leave_it_uniform(order):
     stages = [{"type": "diffusion", "strata": 6}]
     settings = {"batch_size": 6, "batches_per_file": 500, "order": order}
     u = (1 - rows_of(provider_for("char_diffusion", unmasking_stages=stages, **settings))["t"]) / 0.999 * 6
-    assert (u.view(-1, 6).floor().clamp(max=5) == torch.arange(6)).float().mean() > 0.999
+    assert (u.view(-1, 6).floor().clamp(max=5).sort().values == torch.arange(6)).float().mean() > 0.999
     assert (u % 1).view(-1, 6).T.corrcoef().triu(1).abs().max() < 0.2
     mixed = rows_of(provider_for("char_diffusion", unmasking_stages=stages * 2, **settings))
     assert all(abs(mixed["t"][mixed["stage"] == n].mean() - 0.5) < 0.03 for n in (0, 1))
+
+
+def test_short_pass_has_an_even_spread_of_t_whatever_the_strata():
+    stages = [{"type": "diffusion", "strata": 64}]
+    t = rows_of(provider_for("char_diffusion", unmasking_stages=stages, batch_size=64), 1, "val")["t"]
+    assert all(abs(t[:rows].mean() - 0.5) < 1 / rows + 0.01 for rows in range(2, 65))
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_accumulation_is_exact_for_models_that_ignore_the_count(producer, consumer, tmp_path, kind):
+    sizes = {"vocab_size": 32_128, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "bert":
+        source, auto = config("char_diffusion", mask_probability=0.5), transformers.AutoModelForMaskedLM
+        sizes |= {"intermediate_size": 8, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    else:
+        try:
+            hub.tokenizer_path("google-t5/t5-small")
+        except ConfigError as error:
+            pytest.skip(str(error))
+        source = load_config(TESTS.parent / "examples/span_corruption.toml", ["block_size=32"])
+        auto = transformers.AutoModelForSeq2SeqLM
+        sizes |= {"d_ff": 8, "dropout_rate": 0, "decoder_start_token_id": 0}
+    producer(source)
+    weights = []
+    for accumulation in (1, 4):
+        torch.manual_seed(0)
+        model = auto.from_config(transformers.AutoConfig.for_model(kind, **sizes))
+        options = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.5, "save_strategy": "no"}
+        options |= {"use_cpu": True, "max_steps": 1, "gradient_accumulation_steps": accumulation}
+        data = consumer(batch_size=8 // accumulation)
+        QueueTrainer(model, TrainingArguments(str(tmp_path), **options), data=data).train()
+        weights.append(model.state_dict())
+    torch.testing.assert_close(*weights, atol=1e-5, rtol=1e-4)
+
+
+def test_block_diffusion_takes_no_teacher(sources, chat_model):
+    taught = sources["blocks"].stream | {"teacher": {"model": str(chat_model)}}
+    with pytest.raises(ConfigError, match="cannot teach block diffusion"):
+        load_provider(replace(sources["blocks"], stream=taught))
 
 
 def test_each_block_is_masked_at_a_rate_of_its_own():

@@ -30,7 +30,8 @@ class Sampling:
     prompt: str = ""
     length: int = 200
     temperature: float = 0.8
-    blank: str = "_"
+    blank: str = ""
+    """`sample` makes it "_", or "<FILL>" for a model that fills spans, since code has underscores."""
     seed: int = 0
 
 

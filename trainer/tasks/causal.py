@@ -36,7 +36,7 @@ class CausalTask(TokenTask):
         if more:
             raise ConfigError(
                 f"this model fills one span, and the prompt has {sampling.blank!r} in {len(more) + 1} "
-                "places. Mark the span with something else, as in --blank '<FILL>'."
+                "places. Choose another mark for the span with --blank."
             )
         parts, marks = codec, self.meta["fim_tokens"]
         if "tokenizer_json" in self.meta:

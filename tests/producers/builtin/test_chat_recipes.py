@@ -106,3 +106,14 @@ def test_diffusion_masks_the_reply_and_its_padding_and_never_the_prompt(chat_mod
     assert plain(rows) == plain(rows_of(provider_for("chat_diffusion", strata=60, **settings), 30))
     with pytest.raises(ConfigError, match="could never learn to end"):
         provider_for("chat_diffusion", mask_token=END, **settings)
+
+
+def test_report_counts_the_replies_that_validation_takes(chat_model, tmp_path):
+    chats = [chat(*(f"{turn} of {n}" for turn in "abcdef"))["messages"] for n in range(20)]
+    write(
+        tmp_path, {"a.jsonl": json_lines(chats, "messages"), "b.jsonl": json_lines(chats[:5], "messages")}
+    )
+    files = {"corpus": tmp_path / "a.jsonl", "val_corpus": tmp_path / "b.jsonl"}
+    meta = provider_for("chat_diffusion", tokenizer=chat_model, block_size=200, **files).own_meta
+    assert meta["rows_per_epoch"] == {"train": 45, "val": 15}
+    assert (meta["preparation"]["kept"], meta["preparation"]["in_validation"]) == (60, 15)

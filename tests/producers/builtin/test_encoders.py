@@ -45,6 +45,7 @@ def test_each_token_is_in_one_row_an_epoch_with_fresh_masks(masked, bert, monkey
     provider, backend = masked(align_to_lines=by_line, add_special_tokens=wraps), load(bert)
     text, count = provider.text_of("train"), provider.own_meta["rows_per_epoch"]["train"]
     rows, epochs = rows_of(provider, -(-count // 32)), [{}, {}]
+    ends = [text.tokens[: stop - 1].tolist() for stop in text.documents[1:]]
     for n, (row, y, length) in enumerate(
         zip(originals(rows), rows["y"], rows["length"].tolist(), strict=True)
     ):
@@ -53,10 +54,12 @@ def test_each_token_is_in_one_row_an_epoch_with_fresh_masks(masked, bert, monkey
         if wraps:
             assert row[[0, length - 1]].tolist() == backend.encode("").ids
             assert y[[0, length - 1]].tolist() == [-100, -100]
+        own = row[wraps : length - wraps].tolist()
+        if wraps and by_line:  # A row that ends a document has one [SEP], which serves for both.
+            assert own[-1:] != [row[length - 1]]
+            own += [int(row[length - 1])] * any(own == end[len(end) - len(own) :] for end in ends)
         if n < 2 * count:
-            epochs[n // count].setdefault(tuple(row[wraps : length - wraps].tolist()), []).append(
-                y.tolist()
-            )
+            epochs[n // count].setdefault(tuple(own), []).append(y.tolist())
     for epoch in epochs:
         assert Counter(n for row, own in epoch.items() for n in row * len(own)) == Counter(
             text.tokens.tolist()

@@ -166,7 +166,7 @@ def test_sample_fills_a_span(finished, tmp_path):
     options = ["corpus=a.jsonl", "block_size=48", "fim_rate=1", "spm_rate=0", "batch_size=32"]
     options += ["train.layers=2", "train.width=32", "train.max_steps=60", "train.device=cpu"]
     finished("run", "fim_span", *(f"--set={option}" for option in options), "--out=out")
-    said = finished("sample", "--prompt=123 def a_b<X>: return a + b", "--blank=<X>", "--length=30")
+    said = finished("sample", "--prompt=123 def a_b<FILL>: return a + b", "--length=30")
     assert re.fullmatch(r"123 def a_b.*: return a \+ b\n", said, re.DOTALL)
     assert "FIM" not in said
-    assert "has '_' in 2 places" in finished("sample", "--prompt=a_b ___ c", fails=True)
+    assert "has '_' in 2 places" in finished("sample", "--prompt=a_b ___ c", "--blank=_", fails=True)

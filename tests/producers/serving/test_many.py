@@ -177,7 +177,7 @@ def test_trainer_says_why_it_waits_and_goes_on_with_a_repaired_producer(
             until(lambda: "the provider crashed" in caplog.text and "wrong phase" in caplog.text)
             assert "train/0000000003-" in caplog.text
             hung = producer(config(bad_file=3, trigger=str(trigger), fault="hang"))
-            until(lambda: "is still building it: its provider is slow or hung" in caplog.text)
+            until(lambda: "is still building it." in caplog.text)
             hung.signal(signal.SIGSTOP)
             until(lambda: f"(pid {hung.process.pid} on " in caplog.text and "not respond" in caplog.text)
             hung.kill()

@@ -173,17 +173,17 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         """Whether the model's loss is a batch's mean, which the Trainer takes for its share of a step's."""
         has_own = self.compute_loss_func or self.label_smoother or self._inputs != self._usual_inputs
         is_trusted = self._takes_ids and self.model_accepts_loss_kwargs and not has_own
-        return bool(is_trusted) and not heeds_count(self.model)
+        return bool(is_trusted) and self.args.n_gpu < 2 and not heeds_count(self.model)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any
     ) -> Any:
         if not (self._loss and _TARGETS in inputs):
             count = args[0] if args else kwargs.get("num_items_in_batch")
-            is_scaled = count is not None and self._gives_means
-            share = (inputs["labels"] != IGNORE_INDEX).sum() / max(count, 1) if is_scaled else 1
             loss, outputs = super().compute_loss(model, inputs, True, *args, **kwargs)
-            return (loss * share, outputs) if return_outputs else loss * share
+            if count is not None and self._gives_means:
+                loss = loss * (inputs["labels"] != IGNORE_INDEX).sum() / torch.as_tensor(count).clamp(min=1)
+            return (loss, outputs) if return_outputs else loss
         outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, "labels")})
         logits, batch, divisor = outputs["logits"], inputs[_TARGETS].batch, inputs[_TARGETS].divisor
         if "block_length" in self._meta.own:

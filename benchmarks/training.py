@@ -31,7 +31,7 @@ def run(corpus):
         fed_s, resident_s = isolated(step_times, load_config(name, [f"corpus={corpus}", *options]))
         title = f"The reference trainer's step on `{name}`, against batches on the device"
         yield Row(title, 1e3 * fed_s, 1e3 * resident_s, "ms")
-    title = f"An image model on JPEGs with {WORKERS} workers"
+    title = "An image model on JPEGs"
     for trainers, name in [(1, title), (4, f"{title}: four trainers in total")]:
         loaders = (spool_loader, data_loader, resident)
         turns = [[isolated(sweep, loader, trainers) for loader in loaders] for _ in range(3 - 2 * ON_GPU)]

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
@@ -362,7 +362,9 @@ class DataProviderBase:
         """Return one batch as a consumer would receive it, with no queue."""
         if index < 0:
             raise ConfigError(f"a batch index is at least 0, not {index}")
-        with global_generators_kept():
+        last = self._last_file and self._last_file[0]  # Saving the generators costs more than a batch does.
+        is_kept = last and last == (split, index // self.file_batches, json.dumps(dict(controls or {})))
+        with nullcontext() if is_kept else global_generators_kept():
             file_idx, within = divmod(index, self.file_batches)
             contents = self.contents_of(split, file_idx, controls or {})
         if isinstance(contents, PackedBatches):

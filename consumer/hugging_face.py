@@ -181,7 +181,7 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
         if not (self._loss and _TARGETS in inputs):
             count = args[0] if args else kwargs.get("num_items_in_batch")
             loss, outputs = super().compute_loss(model, inputs, True, *args, **kwargs)
-            if count is not None and self._gives_means:
+            if count is not None and _are_tokens(inputs.get("labels")) and self._gives_means:
                 loss = loss * (inputs["labels"] != IGNORE_INDEX).sum() / torch.as_tensor(count).clamp(min=1)
             return (loss, outputs) if return_outputs else loss
         outputs = model(**{k: v for k, v in inputs.items() if k not in (_TARGETS, "labels")})
@@ -219,9 +219,8 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
             inputs = self._inputs(batch)
             labels = inputs.get("labels", by_role(batch, self._meta.field_roles).get("labels"))
             labels = inputs.get("shift_labels", labels)
-            has_tokens = labels is not None and labels.ndim > 1 and not labels.is_floating_point()
             self._weight = self._real_rows and (
-                int((labels != IGNORE_INDEX).sum()) if has_tokens else self._real_rows
+                int((labels != IGNORE_INDEX).sum()) if _are_tokens(labels) else self._real_rows
             )
             if _TARGETS in inputs:
                 self._weight = int(count_losses(batch)) * bool(self._real_rows)
@@ -312,6 +311,10 @@ class QueueTrainer(transformers.Trainer):  # type: ignore[misc, name-defined]
                 "one process for each GPU, with torchrun or accelerate launch."
             )
         return inputs
+
+
+def _are_tokens(labels: Any) -> bool:
+    return labels is not None and labels.ndim > 1 and not labels.is_floating_point()
 
 
 class _Epochs(transformers.TrainerCallback):  # type: ignore[misc, name-defined]

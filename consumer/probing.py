@@ -51,7 +51,7 @@ def heeds_count(model: nn.Module) -> bool:
     ids = torch.arange(5, 9, device=next(model.parameters()).device)[None]
     try:
         with probing(model):
-            losses = [model(input_ids=ids, labels=ids, num_items_in_batch=n)["loss"] for n in (1, 2)]
+            losses = [model(input_ids=ids, labels=0 * ids, num_items_in_batch=n)["loss"] for n in (1, 2)]
     except (TypeError, ValueError, LookupError, RuntimeError):
         return True  # As the Trainer assumes.
     return not torch.equal(*losses)

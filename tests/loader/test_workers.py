@@ -128,6 +128,7 @@ from batchspool.producers import DataProviderBase
 
 for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP):
     signal.signal(number, lambda *arguments: print("signalled", flush=True))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 Pair = collections.namedtuple("Pair", "a b")
 class Mine(DataProviderBase):
     def __len__(self): return 6

@@ -22,7 +22,8 @@ CHATS = 50_000
 def run(corpus):
     (ours, our_fill), (peer, peer_fill) = isolated(pack_both)
     yield Row("Packing 200,000 items into rows of 2,048, against `pack_dataset`", ours, peer)
-    yield Row("Fill of those rows", 100 * our_fill, 100 * peer_fill, "%")
+    yield Row("Fill of those rows", 100 * our_fill, None, "%")
+    yield Row("Fill of `pack_dataset`'s rows", 100 * peer_fill, None, "%")
     packed_s, padded_s = isolated(decoder_steps, corpus)
     yield Row("Training step of the byte decoder, against padded", 1e3 * packed_s, 1e3 * padded_s, "ms")
 

@@ -353,7 +353,7 @@ class DataProviderBase:
 
     def contents_of(self, split: str, file_idx: int, controls: Mapping[str, Any]) -> Contents:
         """The same as `build_file`, but the last file is kept. Do not change it."""
-        address = (split, file_idx, json.dumps(dict(controls)))
+        address = _address(split, file_idx, controls)
         if self._last_file is None or self._last_file[0] != address:
             self._last_file = (address, self.build_file(split, file_idx, controls))
         return self._last_file[1]
@@ -363,7 +363,7 @@ class DataProviderBase:
         if index < 0:
             raise ConfigError(f"a batch index is at least 0, not {index}")
         last = self._last_file and self._last_file[0]  # Saving the generators costs more than a batch does.
-        is_kept = last and last == (split, index // self.file_batches, json.dumps(dict(controls or {})))
+        is_kept = last and last == _address(split, index // self.file_batches, controls or {})
         with nullcontext() if is_kept else global_generators_kept():
             file_idx, within = divmod(index, self.file_batches)
             contents = self.contents_of(split, file_idx, controls or {})
@@ -437,6 +437,10 @@ def size_of(contents: Contents) -> int:
     return (
         contents.nbytes if isinstance(contents, PackedBatches) else sum(t.nbytes for t in contents.values())
     )
+
+
+def _address(split: str, file_idx: int, controls: Mapping[str, Any]) -> tuple[str, int, str]:
+    return split, file_idx, json.dumps(dict(controls))
 
 
 def _copy(value: Value) -> Value:
